@@ -1,0 +1,122 @@
+"""Loading and saving: pick the format, and lower what it cannot hold."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeAlias
+
+from circleopt.errors import ModelError, UsageError, printable
+from circleopt.formats.flatbuffer import reader, writer
+from circleopt.formats.flatbuffer.dialect import IDENTIFIERS, identify
+from circleopt.formats.flatbuffer.versions import required_version
+from circleopt.graph import Graph
+from circleopt.module import Format, Module
+from circleopt.nodes import Node
+from circleopt.passes import lowering
+from circleopt.shape_infer import infer_untyped, typed
+from circleopt.types.blob import map_file
+
+Path: TypeAlias = str | os.PathLike[str]
+
+
+def load(source: Path | bytes, *, drop_unknown_fields: bool = False) -> Module:
+    """Read a model from a path or from bytes. Its content tells its format."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read(memoryview(bytes(source)), drop_unknown_fields)
+    with blaming(source):
+        return _read(map_file(source), drop_unknown_fields)
+
+
+def _read(data: memoryview, drop_unknown_fields: bool) -> Module:
+    if format := identify(data):
+        return reader.read(data, format, drop_unknown_fields)
+    raise ModelError("not a Circle or TFLite model")
+
+
+def save(module: Module, path: Path) -> None:
+    """Write a model in the format that the path's extension names, or else in the module's.
+
+    The module stays as it is, and so does an existing file if this fails.
+    """
+    with blaming(path):
+        write_atomically(path, serialize(module, format_for(path, module)))
+
+
+def format_for(path: Path, module: Module) -> Format:
+    extension = os.path.splitext(path)[1].lower()
+    return next((name for name in IDENTIFIERS if extension == f".{name}"), module.format)
+
+
+def serialize(module: Module, format: Format) -> Iterator[bytes | memoryview]:
+    """A binary file, piece by piece. The module stays as it is."""
+    module.gather_graphs()
+    for graph in reversed(module.graphs):
+        infer_untyped(graph)
+    if format != module.format or any(
+        lowering.crowded_outputs(graph) or any(_lowerings(graph, format)) for graph in module.graphs
+    ):
+        module = module.copy()
+        convert(module, format)
+        for graph in module.graphs:
+            lowering.separate_outputs(graph)
+    return writer.write(module)
+
+
+def convert(module: Module, format: Format) -> None:
+    """Make a module one of this format, so that passes see the operators that will be saved."""
+    for graph in module.graphs:
+        for node, lowered in _lowerings(graph, format):
+            graph.replace(node, typed(lowered))
+        for node in graph.nodes if format != module.format else ():
+            # Circle's runtimes cannot read buffers by offset; LiteRT minds versions.
+            extras = {key: value for key, value in node.extras.items() if key != "offset"}
+            if "version" in extras and format == "tflite":
+                extras["version"] = max(extras["version"], required_version(node))
+            graph.describe(node, extras=extras)
+    if format != module.format:
+        module.extras.pop("version", None)
+        module.format = format
+
+
+def _lowerings(graph: Graph, format: Format) -> Iterator[tuple[Node, Node]]:
+    for node in list(graph.nodes):
+        foreign = node.circle_only and format != "circle"
+        if lowered := lowering.expanded(node) if foreign else lowering.with_zero_bias(node):
+            yield node, lowered
+
+
+def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """Write beside `path`, and take its place only once all is on the disk."""
+    if os.path.exists(path) and not os.path.isfile(
+        path
+    ):  # /dev/null, or a pipe: not to be replaced
+        with open(path, "wb") as stream:
+            stream.writelines(pieces)
+        return
+    path = os.path.realpath(path)
+    temporary = os.path.join(os.path.dirname(path), f".circleopt-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Let errors name the file."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{printable(os.fspath(path))}: {error.strerror or error}") from error
+    except ModelError as error:
+        raise error.in_file(os.fspath(path)) from None

@@ -1,0 +1,306 @@
+"""Records to a Module."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any
+
+from circleopt.errors import ModelError
+from circleopt.formats.flatbuffer import own_metadata, tail
+from circleopt.formats.flatbuffer.audit import (
+    Audit,
+    builtin_code,
+    is_plain,
+    operator_class,
+    stored_options,
+)
+from circleopt.formats.flatbuffer.decode import Decoder
+from circleopt.formats.flatbuffer.dialect import Record, dialect
+from circleopt.formats.flatbuffer.indexed import INDEXES_OPERATORS, INDEXES_TENSORS
+from circleopt.formats.flatbuffer.tensors import habits_of, read_type, tensor_extras
+from circleopt.graph import Graph
+from circleopt.module import Format, Metadata, Module, Signature
+from circleopt.nodes import (
+    Const,
+    Custom,
+    Encoded,
+    Foreign,
+    Input,
+    Multiple,
+    Node,
+    Opaque,
+    Output,
+    Scratch,
+    Variable,
+)
+from circleopt.types import Blob, StoredTensor
+
+MAX_PROBLEMS = 1000
+USUAL_VERSIONS: dict[Format, int] = {"circle": 0, "tflite": 3}
+
+
+def read(data: memoryview, format: Format, drop_unknown_fields: bool = False) -> Module:
+    model = Decoder(data, dialect(format), drop_unknown_fields).model()
+    if problems := list(islice(Audit(model, dialect(format), len(data)).problems(), MAX_PROBLEMS)):
+        raise ModelError.of(*problems)
+    return _Reader(model, data, format).module()
+
+
+class _Reader:
+    def __init__(self, model: Record, data: memoryview, format: Format) -> None:
+        self.model, self.data, self.dialect = model, data, dialect(format)
+        self.buffers = model.get("buffers", ())
+        self.blobs = [self._blob(buffer) for buffer in self.buffers]
+        self.metadata = [
+            Metadata(entry.get("name", ""), self.blobs[entry.get("buffer", 0)] or Blob(b""))
+            for entry in model.get("metadata", ())
+        ]
+        self.metadata_names = {entry.name for entry in self.metadata}
+        self.habits = habits_of(model)
+        self.opcodes = [
+            (operator_class(c, self.dialect), c) for c in model.get("operator_codes", ())
+        ]
+        # Calls may come before the graph that they call, so all exist before any is filled.
+        self.graphs = [object.__new__(Graph) for _ in model["subgraphs"]]
+
+    def module(self) -> Module:
+        model, format = self.model, self.dialect.format
+        notes = own_metadata.read(self.metadata, len(self.graphs))
+        for graph, record, note in zip(self.graphs, model["subgraphs"], notes, strict=True):
+            _GraphReader(self, record, note).fill(graph)
+        module = Module(
+            self.graphs,
+            format=format,
+            signatures=map(self._signature, model.get("signature_defs", ())),
+            metadata=[entry for entry in self.metadata if entry.name != own_metadata.NAME],
+            description=model.get("description"),
+            archive=tail.read_archive(self.data, self.blobs),
+        )
+        named = {entry.get("buffer", 0): i for i, entry in enumerate(model.get("metadata", ()))}
+        extras = {
+            "habits": self.habits,
+            "version": ()
+            if model.get("version", 0) == USUAL_VERSIONS[format]
+            else model.get("version", 0),
+            "metadata_buffer": tuple(
+                self.metadata[named[i]].name if i in named else self.blobs[i] or Blob(b"")
+                for i in model.get("metadata_buffer", ())
+            ),
+            "bytecode": tail.read_listed_bytecode(self.metadata, self.data) or (),
+            "pinned_buffers": self._pinned_buffers(),
+        }
+        module.extras = {key: value for key, value in extras.items() if value != ()}
+        return module
+
+    def _blob(self, buffer: Record) -> Blob | None:
+        if (offset := buffer.get("offset", 0)) > 1:
+            return Blob(self.data[offset : offset + buffer.get("size", 0)])
+        return Blob(buffer["data"]) if "data" in buffer else None
+
+    def _pinned_buffers(self) -> tuple[Blob, ...]:
+        """Compression metadata names buffers by index, so then each has to keep its own."""
+        if "COMPRESSION_METADATA" not in self.metadata_names:
+            return ()
+        return tuple(blob or Blob(b"") for blob in self.blobs)
+
+    def _signature(self, signature: Record) -> Signature:
+        number = signature.get("subgraph_index", 0)
+        graph, record = self.graphs[number], self.model["subgraphs"][number]
+        sides: list[Any] = []
+        for side in ("inputs", "outputs"):
+            ports = dict(zip(record.get(side, ()), getattr(graph, side), strict=True))
+            sides.append(
+                {
+                    p.get("name", ""): ports[p.get("tensor_index", 0)]
+                    for p in signature.get(side, ())
+                }
+            )
+        return Signature(signature.get("signature_key", ""), graph, *sides)
+
+
+class _GraphReader:
+    def __init__(self, file: _Reader, record: Record, note: own_metadata.Note) -> None:
+        self.file, self.record, self.note = file, record, note
+        self.tensors: tuple[Record, ...] = record.get("tensors", ())
+        self.nodes: dict[int, Node] = {}
+        self.described: set[int] = set()
+        self.keeps_tensor_slots = bool(file.metadata_names & INDEXES_TENSORS)
+        self.keeps_operator_slots = bool(file.metadata_names & INDEXES_OPERATORS)
+
+    def fill(self, graph: Graph) -> None:
+        record, operators = self.record, self.record.get("operators", ())
+        for index in record.get("inputs", ()):
+            self.nodes.setdefault(index, Input(**self._fields(index, constant=False)))
+        made = self._operators(operators)
+        outputs = [self._output(index) for index in record.get("outputs", ())]
+        unread = [i for i in range(len(self.tensors)) if i not in self.nodes]
+        leaves = [self._value(index) for index in unread if index not in self.described]
+        Graph.__init__(
+            graph,
+            [self.nodes[index] for index in record.get("inputs", ())],  # type: ignore[misc]
+            outputs,
+            name=record.get("name", ""),
+            attributes=self.note.attributes,
+            keep=[*made.values(), *leaves],
+        )
+        if list(made) != sorted(made):  # out of order in the file, which `check` reports
+            graph.extras["misplaced"] = tuple(
+                place for place, index in enumerate(made) if index > place
+            )
+        for key, default in (("data_format", 0), ("debug_metadata_index", -1)):
+            if record.get(key, default) != default:
+                graph.extras[key] = record[key]
+        if self.keeps_operator_slots or self.keeps_tensor_slots:
+            graph.extras["slots"] = (len(operators), len(self.tensors))
+
+    def _operators(self, operators: tuple[Record, ...]) -> dict[int, Node]:
+        """Each operator by its index in the file, after those that it reads."""
+        writers = {
+            t: i for i, operator in enumerate(operators) for t in operator.get("outputs", ())
+        }
+        made: dict[int, Node] = {}
+        stack = list(reversed(range(len(operators))))
+        while stack:
+            index = stack[-1]
+            inputs = operators[index].get("inputs", ())
+            if waiting := [writers[t] for t in inputs if t in writers and t not in self.nodes]:
+                stack += waiting
+            elif stack.pop() not in made:
+                made[index] = self._operator(operators[index], index)
+        return made
+
+    def _operator(self, operator: Record, index: int) -> Node:
+        cls, opcode = self.file.opcodes[operator.get("opcode_index", 0)]
+        inputs, outputs = operator.get("inputs", ()), operator.get("outputs", ())
+        operands = [None if i < 0 else self.nodes.get(i) or self._value(i) for i in inputs]
+        extras = self._operator_extras(operator, index)
+        extras["version"] = opcode.get("version", 1)
+        if (-1 in inputs[-1:] or len(inputs) < cls.stored_operands) and not cls.variadic:
+            extras["operand_count"] = len(inputs)
+        stored = stored_options(operator)
+        fields = self._options(cls, stored)
+        if stored.get("table") != cls.options_table:
+            extras["options"] = _owned(stored)
+        custom = tail.read_custom_options(operator, self.file.data, extras)
+        if cls is Custom:
+            fields.update(custom_code=opcode.get("custom_code", ""), custom_options=custom)
+            if bytecode := tail.read_dispatch_bytecode(
+                fields["custom_code"], custom, self.file.data
+            ):
+                extras["bytecode"] = bytecode
+        elif custom is not None:
+            extras["custom_options"] = custom
+        if cls is Opaque:
+            fields["builtin_code"] = builtin_code(opcode, self.file.dialect)
+        if issubclass(cls, Foreign):
+            fields["result_count"] = len(outputs)
+        if not issubclass(cls, Multiple):
+            fields.update(self._fields(outputs[0], constant=False))
+            extras.update(fields["extras"])
+        node = cls.from_operands(operands, **{**fields, "extras": extras})
+        if isinstance(node, Multiple):
+            for out, tensor in zip(node.make_results(len(outputs)), outputs, strict=True):
+                vars(out).update(
+                    self._fields(tensor, constant=False, ranked=not isinstance(node, Foreign))
+                )
+        elif (
+            cls.stored_options is not Node.stored_options and node.stored_options() != node.options
+        ):
+            extras["options"] = _owned(stored)
+        self.nodes.update(zip(outputs, node.results, strict=True))
+        return node
+
+    def _options(self, cls: type[Node], stored: Record) -> Record:
+        if cls.options_table not in self.file.dialect.tables:
+            return {}
+        # A runtime takes a table of another kind for none at all, and zeroes every option.
+        present = stored.get("table") == cls.options_table
+        options = {
+            name: field.default if present or not field.default else type(field.default)(0)
+            for name, field in self.file.dialect.fields(cls.options_table).items()
+            if field.default is not None and (present or field.enum is None)
+        }
+        if present:
+            options.update(_owned(stored))
+            del options["table"]
+        for name in cls.subgraph_options:
+            callee = options.get(name, ())
+            graphs = self.file.graphs
+            options[name] = (
+                [graphs[i] for i in callee] if isinstance(callee, tuple) else graphs[callee]
+            )
+        return options
+
+    def _operator_extras(self, operator: Record, index: int) -> Record:
+        extras: Record = {}
+        if self.keeps_operator_slots:
+            extras["operator_slot"] = index
+        if operator.get("debug_metadata_index", -1) != -1:
+            extras["debug_metadata_index"] = operator["debug_metadata_index"]
+        for key in ("mutating_variable_inputs", "custom_options_format"):
+            if operator.get(key):
+                extras[key] = operator[key]
+        if intermediates := operator.get("intermediates"):
+            extras["intermediates"] = tuple(map(self._stored_tensor, intermediates))
+        return extras
+
+    def _output(self, index: int) -> Output:
+        node = self.nodes.get(index) or self._value(index)
+        kept = {key: node.extras[key] for key in ("stored_shape",) if key in node.extras}
+        return Output(node, name=node.name, type=node.type, extras=kept)
+
+    def _value(self, index: int) -> Node:
+        """The leaf for a tensor that is neither an input nor an operator's result."""
+        tensor, blob = self.tensors[index], self._data(index)
+        node: Node
+        if tensor.get("is_variable"):
+            node = Variable(**self._fields(index, constant=False))
+        elif not (blob and blob.size) and not tensor.get("external_buffer"):
+            fields = self._fields(index, constant=False)
+            empty = (
+                0 in tensor.get("shape", ()) and fields["type"].static_shape and is_plain(tensor)
+            )
+            node = Const(blob or Blob(b""), **fields) if empty else Scratch(**fields)
+        else:
+            fields = self._fields(index, constant=True)
+            whole = blob is not None and blob.size >= fields["type"].byte_count()
+            node = (
+                Const(blob, **fields)
+                if blob and whole and is_plain(tensor)
+                else Encoded(data=blob, **fields)
+            )
+        self.nodes[index] = node
+        return node
+
+    def _data(self, index: int) -> Blob | None:
+        buffer = self.tensors[index].get("buffer", 0)
+        return self.file.blobs[buffer] if buffer else None
+
+    def _stored_tensor(self, index: int) -> StoredTensor:
+        self.described.add(index)
+        fields = self._fields(index, constant=True, details=False)
+        return StoredTensor(fields["name"], fields["type"], self._data(index), fields["extras"])
+
+    def _fields(
+        self, index: int, constant: bool, ranked: bool = True, details: bool = True
+    ) -> Record:
+        tensor, file = self.tensors[index], self.file
+        type = read_type(tensor, constant, ranked, self._stored_tensor if details else None)
+        type = self.note.with_axis_names(index, tensor.get("name", ""), type)
+        extras = tensor_extras(tensor, type, file.habits)
+        if (blob := self._data(index)) and blob.size:
+            if not constant:
+                extras["data"] = blob
+            if file.buffers[tensor["buffer"]].get("offset", 0) > 1:
+                extras["offset"] = True
+        if external := tensor.get("external_buffer"):
+            entry = next(e for e in file.model["external_buffers"] if e.get("id") == external)
+            group = file.model["external_buffer_groups"][entry.get("group", 0)]
+            extras["external"] = {**entry, "group": group.get("name", "")}
+        if self.keeps_tensor_slots:
+            extras["tensor_slot"] = index
+        return {"name": tensor.get("name", ""), "type": type, "extras": extras}
+
+
+def _owned(record: Record) -> Record:
+    return {k: bytes(v) if isinstance(v, memoryview) else v for k, v in record.items()}

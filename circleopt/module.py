@@ -1,0 +1,95 @@
+"""A Module is a whole model: its graphs, and what a file holds beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from circleopt.errors import UsageError
+from circleopt.graph import Graph, reachable_graphs
+from circleopt.nodes import Input, Output
+from circleopt.types import Blob
+
+Format: TypeAlias = Literal["circle", "tflite"]
+
+
+class Signature(NamedTuple):
+    """A named entry point, with names of its own for a graph's inputs and outputs."""
+
+    key: str
+    graph: Graph
+    inputs: dict[str, Input]
+    outputs: dict[str, Output]
+
+
+class Metadata(NamedTuple):
+    name: str
+    data: Blob
+
+
+class Module:
+    """A model. The first graph is the main one; graphs that others call need not be listed.
+
+    `format` says which format's operators passes may use, and is what `save` falls back on.
+    `archive` is the ZIP file appended to the model, if any.
+    """
+
+    def __init__(
+        self,
+        graphs: Graph | Iterable[Graph],
+        *,
+        format: Format = "circle",
+        signatures: Iterable[Signature] = (),
+        metadata: Iterable[Metadata] = (),
+        description: str | None = None,
+        archive: Blob | None = None,
+    ) -> None:
+        self.graphs = [graphs] if isinstance(graphs, Graph) else list(graphs)
+        if not self.graphs:
+            raise UsageError("a module needs at least one graph")
+        self.format = format
+        self.signatures = list(signatures)
+        self.metadata = list(metadata)
+        self.description = description
+        self.archive = archive
+        self.extras: dict[str, Any] = {}
+        self.gather_graphs()
+
+    @property
+    def main(self) -> Graph:
+        return self.graphs[0]
+
+    def gather_graphs(self) -> None:
+        """List the graphs that calls and signatures have brought in."""
+        self.graphs = reachable_graphs([*self.graphs, *(s.graph for s in self.signatures)])
+        for graph in self.graphs:
+            graph.module = self
+
+    def copy(self) -> Module:
+        """A module that can be changed freely; it shares only the weights."""
+        twins = {graph: object.__new__(Graph) for graph in reachable_graphs(self.graphs)}
+        ports: dict[Any, Any] = {}
+        for graph, twin in twins.items():
+            graph.copy_into(twin, twins, graph.name, graph.attributes, graph.inputs, graph.outputs)
+            ports.update(zip(graph.inputs + graph.outputs, twin.inputs + twin.outputs, strict=True))
+        module = Module(
+            twins.values(),
+            format=self.format,
+            signatures=[
+                Signature(
+                    key,
+                    twins[graph],
+                    {name: ports[node] for name, node in inputs.items()},
+                    {name: ports[node] for name, node in outputs.items()},
+                )
+                for key, graph, inputs, outputs in self.signatures
+            ],
+            metadata=self.metadata,
+            description=self.description,
+            archive=self.archive,
+        )
+        module.extras = dict(self.extras)
+        return module
+
+    def __repr__(self) -> str:
+        return f"<Module ({self.format}): {', '.join(map(repr, self.graphs))}>"

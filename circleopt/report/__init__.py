@@ -1,0 +1,1 @@
+"""What is said about models: figures, differences and pages."""

@@ -1,0 +1,1 @@
+"""Running models on LiteRT, always in a child process."""

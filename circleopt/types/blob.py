@@ -1,0 +1,75 @@
+"""Bytes that stay where they are, in a mapped file or not yet computed, until they are needed."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from weakref import WeakSet
+
+CHUNK_BYTES = 8 << 20
+
+_mappings: WeakSet[mmap.mmap] = WeakSet()
+
+
+def map_file(path: str | os.PathLike[str]) -> memoryview:
+    """A file's content. Only a large file is mapped, for it must then stay as it is."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size < 4 * CHUNK_BYTES:
+            return memoryview(file.read())
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings.add(mapping)
+    return memoryview(mapping)
+
+
+def release_mapped_pages() -> None:
+    """Let go of the pages read so far; the system's cache keeps them for the next reader."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapping in _mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class Blob:
+    """Immutable bytes. Tensors that hold the same Blob share a buffer in the file."""
+
+    __slots__ = ("_source", "size")
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        view = memoryview(data).toreadonly()
+        self._source: memoryview | Callable[[], memoryview] = view
+        self.size = view.nbytes
+
+    @classmethod
+    def deferred(cls, size: int, compute: Callable[[], memoryview]) -> Blob:
+        """Bytes that are computed anew for each reader, so that no one holds them all."""
+        blob = cls(b"")
+        blob._source, blob.size = compute, size
+        return blob
+
+    @property
+    def is_deferred(self) -> bool:
+        return not isinstance(self._source, memoryview)
+
+    def view(self) -> memoryview:
+        return self._source if isinstance(self._source, memoryview) else self._source().toreadonly()
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The bytes piece by piece, without the pieces piling up in memory."""
+        view = self.view()
+        for start in range(0, self.size, CHUNK_BYTES):
+            yield view[start : start + CHUNK_BYTES]
+            release_mapped_pages()
+
+    def same_bytes(self, other: Blob) -> bool:
+        return self is other or (
+            self.size == other.size
+            and all(
+                bytes(a) == bytes(b) for a, b in zip(self.chunks(), other.chunks(), strict=True)
+            )
+        )
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.view())
+
+    def __repr__(self) -> str:
+        return f"Blob({self.size} bytes)"

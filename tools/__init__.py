@@ -1,0 +1,1 @@
+"""Maintainers' tools: generators, benchmarks and long test runs."""
