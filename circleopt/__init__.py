@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from circleopt.module import Module, Signature
     from circleopt.phase import PhaseListener, PhaseRunner, PhaseStrategy, rewrite
     from circleopt.pipeline import optimize
-    from circleopt.report.inspection import inspect
     from circleopt.types import DType, Quantization, Type
 
 __version__ = "0.1.0"
@@ -28,7 +27,6 @@ _HOMES = {
     "Quantization": "types",
     "Signature": "module",
     "Type": "types",
-    "inspect": "report.inspection",
     "load": "files",
     "optimize": "pipeline",
     "rewrite": "phase",
@@ -47,7 +45,6 @@ __all__ = [
     "Quantization",
     "Signature",
     "Type",
-    "inspect",
     "load",
     "optimize",
     "rewrite",

@@ -253,7 +253,8 @@ class Graph:
     @contextmanager
     def journal(self) -> Iterator[list[Node]]:
         """A list to which every node is appended that a change may have given work."""
-        self._journals.append(entries := [])
+        entries: list[Node] = []
+        self._journals.append(entries)
         try:
             yield entries
         finally:

@@ -30,7 +30,7 @@ _HIGHEST_RANK = {
 _QUANTIZED = "i8 u8 i16 "
 _PLAIN = _QUANTIZED + "i32 i64 "
 # The element types beside float32 that each kernel takes as data.
-_DTYPES = {
+_DTYPES: dict[type, frozenset[DType]] = {
     cls: frozenset(map(DType, dtypes.split()))
     for classes, dtypes in (
         ((op.Transpose, op.Concatenation, op.Gather, op.StridedSlice, op.Slice), _PLAIN + "bool"),

@@ -1,4 +1,4 @@
-"""Sizes past which input is refused before it can take the machine. All are far above real models."""
+"""Sizes past which input is refused before it can take the machine, far above real models."""
 
 MAX_RANK = 64
 MAX_TENSOR_BYTES = 1 << 48

@@ -71,6 +71,16 @@ class Rewrite(LocalPass):
         new = self.propose(node)
         return new is not None and try_replace(node, new)
 
+    def part(
+        self, name: str, doc: str, *roots: type[Node], when: Callable[[Any], object] | None = None
+    ) -> Rewrite:
+        """This rewrite under another name, for only these classes and nodes that suit `when`."""
+
+        def propose(node: Node) -> Replacement:
+            return self.propose(node) if when is None or when(node) else None
+
+        return Rewrite(name, roots or self.roots, propose, doc)
+
 
 def rewrite(*roots: type[Node]) -> Callable[[Callable[[Any], Replacement]], Rewrite]:
     """Make a pass of a function that takes a node of these classes and returns its replacement.

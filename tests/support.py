@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import io
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 import circleopt
 from circleopt import Graph, Module, Quantization, Type
+from circleopt.cli import main
 from circleopt.files import serialize
 from circleopt.nodes import Const, Input
 from circleopt.runtime.child import Child
@@ -120,3 +122,11 @@ def assert_declines(module, passes):
     )
     assert summary.passes == {}
     assert to_bytes(module) == before
+
+
+def cli(*arguments):
+    """Run the command line in this process; returns (status, stdout, stderr)."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main([str(argument) for argument in arguments])
+    return status, out.getvalue(), err.getvalue()

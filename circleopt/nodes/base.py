@@ -81,7 +81,7 @@ class _Declared:
             cls.operand_names += tuple(name for name, _ in operands)
             cls.variadic = operands[-1][1].startswith("Sequence")
             cls.required_operands = sum(not hasattr(cls, name) for name in cls.operand_names)
-            cls.__match_args__ = cls.operand_names  # type: ignore[attr-defined]
+            cls.__match_args__ = cls.operand_names  # type: ignore[attr-defined, misc]
         if options:
             defaults = {name: getattr(cls, name, _REQUIRED) for name, _ in options}
             cls.option_defaults = {**cls.option_defaults, **defaults}
@@ -138,7 +138,7 @@ class Node(_Declared):
         """A node from its operands as a file lists them, in one flat sequence."""
         if cls.variadic:
             fixed = len(cls.operand_names) - 1
-            return cls(*operands[:fixed], operands[fixed:], **fields)  # type: ignore[call-arg]
+            return cls(*operands[:fixed], operands[fixed:], **fields)
         return cls(*operands, **fields)
 
     def with_fields(self, **changes: Any) -> Self:

@@ -73,7 +73,7 @@ class Const(Leaf):
                 if not isinstance(data, np.ndarray | np.generic):
                     dtype = _narrowed(dtype, array)
             type = Type(dtype, array.shape, type.quantization)
-            data = Blob(dtype.encode(array))
+            data = Blob(dtype.pack(array))
         elif type.static_shape is None or data.size < type.byte_count():
             raise UsageError(f"{data.size} bytes cannot be a constant of type {type}")
         vars(self).update(data=data, name=name, type=type, extras=extras, operands=(), uses={})
@@ -84,7 +84,7 @@ class Const(Leaf):
         size = type.byte_count()
 
         def stored() -> memoryview:
-            return type.dtype.encode(compute())
+            return type.dtype.pack(compute())
 
         data = Blob.deferred(size, stored) if size >= DEFERRED_FROM_BYTES else Blob(stored())
         return cls(data, type=type, name=name)
@@ -108,7 +108,7 @@ class Const(Leaf):
     @property
     def array(self) -> Array:
         """The stored values, read-only and not dequantized."""
-        return self.type.dtype.decode(self.data.view(), math.prod(self.shape)).reshape(self.shape)
+        return self.type.dtype.unpack(self.data.view(), math.prod(self.shape)).reshape(self.shape)
 
     @cached_property
     def ints(self) -> tuple[int, ...] | None:

@@ -50,7 +50,7 @@ def stored_constant(node: Node) -> Const | None:
 
 
 def permuted_constant(node: Node, perm: Sequence[int]) -> Node:
-    """A copy of a `stored_constant`, widened to the perm's rank as broadcasting would, in that order."""
+    """A `stored_constant` in the order `perm`, widened to that rank as broadcasting would."""
     if isinstance(node, Dequantize):
         inner = permuted_constant(node.x, perm)
         return node.with_fields(x=inner, type=node.type.with_shape(inner.type.shape))

@@ -34,7 +34,7 @@ def expanded(n: Node) -> Node | None:
             return op.Add(op.Mul(x, cos), op.Mul(turned, sin))
         case op.RoPE(x, sin, cos) if x.type.shape and isinstance(depth := x.type.shape[-1], int):
             partners = op.Gather(x, i32(i ^ 1 for i in range(depth)), axis=len(x.type.shape) - 1)
-            signs = Const(np.resize(np.float32([-1, 1]), depth))
+            signs = Const(np.resize(np.array([-1, 1], np.float32), depth))
             return op.Add(op.Mul(x, cos), op.Mul(op.Mul(partners, signs), sin))
     return None
 

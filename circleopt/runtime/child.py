@@ -82,8 +82,10 @@ class Child:
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # runtimes print, and must not do so into the answers
-    while sys.stdin.buffer.peek(1):
-        function, arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    answer: tuple[str | None, Any]
+    while requests.peek(1):
+        function, arguments = pickle.load(requests)
         try:
             answer = None, function(*arguments)
         except Exception as error:

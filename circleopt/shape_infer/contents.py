@@ -79,7 +79,7 @@ def _slice(n: op.Slice) -> Content:
 @_content(op.StridedSlice)
 def _strided_slice(n: op.StridedSlice) -> Content:
     match _vector(n.x), strided_slice_steps(n):
-        case [*x], [Run(start=int(start), count=int(count), stride=stride)]:
+        case [*x], [Run(start=int(start), length=int(count), stride=stride)]:
             return [x[start + i * stride] for i in range(count)]
     return None
 

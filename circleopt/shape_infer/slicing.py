@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from circleopt import nodes as op
 from circleopt.errors import ShapeError
@@ -16,7 +16,7 @@ class Run(NamedTuple):
     """The elements that a slice takes along one axis of its operand."""
 
     start: Dim
-    count: Dim
+    length: Dim
     stride: int
     dropped: bool = False
 
@@ -60,7 +60,8 @@ def _single(found: tuple[Run, Dim], stride: int) -> Run:
 def _run(size: Dim, first: list[Dim], last: list[Dim], stride: int) -> tuple[Run, Dim]:
     """`first` and `last` are empty where masked."""
     if isinstance(size, int) and all(isinstance(bound, int) for bound in first + last):
-        taken = range(size)[slice(next(iter(first), None), next(iter(last), None), stride)]
+        bounds: list[Any] = [next(iter(first), None), next(iter(last), None), stride]
+        taken = range(size)[slice(*bounds)]
         return Run(taken.start, len(taken), stride), size
     from_start = first in ([], [0 if stride > 0 else -1])
     to_end = not last or (last == [size] and stride > 0)
@@ -79,7 +80,7 @@ def strided_slice(n: op.StridedSlice) -> Type:
     if steps is None:
         same_rank = not (n.shrink_axis_mask or n.new_axis_mask)
         return unknown_sizes(n.x.type, n.x.type.rank if same_rank else None)
-    return n.x.type.with_shape(1 if s is None else s.count for s in steps if not (s and s.dropped))
+    return n.x.type.with_shape(1 if s is None else s.length for s in steps if not (s and s.dropped))
 
 
 @shape_rule(op.Slice)

@@ -78,7 +78,8 @@ class DType(StrEnum):
         if self.name.startswith(("BFLOAT", "FLOAT8")):
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, self._numpy_name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self._numpy_name)
+            return np.dtype(scalar)
         return np.dtype(self._numpy_name)
 
     @staticmethod
@@ -92,7 +93,7 @@ class DType(StrEnum):
             _OF_NUMPY[dtype] = found[0]
         return _OF_NUMPY[dtype]
 
-    def decode(self, data: memoryview, count: int) -> Array:
+    def unpack(self, data: memoryview, count: int) -> Array:
         """The first `count` elements stored in `data`, as a flat array."""
         if self is DType.STRING:
             return _decode_strings(data, count)
@@ -104,7 +105,7 @@ class DType(StrEnum):
         fields: Array = lifted.view(self.numpy) >> (8 - self.bits)
         return fields.reshape(-1)[:count]
 
-    def encode(self, array: Array) -> memoryview:
+    def pack(self, array: Array) -> memoryview:
         """The bytes that store `array`."""
         flat = np.ascontiguousarray(array, self.numpy).reshape(-1)
         if self is DType.STRING:

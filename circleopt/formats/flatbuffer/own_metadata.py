@@ -45,9 +45,8 @@ def read(metadata: Sequence[Metadata], graph_count: int) -> list[Note]:
     try:
         entry = json.loads(bytes(blob))
         if entry["version"] != VERSION:
-            raise ModelError(
-                f"its {NAME!r} metadata has version {entry['version']!r}; upgrade circleopt to read it"
-            )
+            found = entry["version"]
+            raise ModelError(f"its {NAME!r} metadata has version {found!r}; upgrade circleopt")
         notes = [
             Note(
                 dict(graph["attributes"]),

@@ -45,7 +45,8 @@ def _entries(data: memoryview | bytearray, end: int) -> list[tuple[int, int]]:
     _, count, size, _, _ = _DIRECTORY_END.unpack_from(data, end)
     position, entries = end - size, []
     for _ in range(count):
-        if not 0 <= position <= end - _ENTRY.size or data[position : position + 4] != b"PK\1\2":
+        inside = 0 <= position <= end - _ENTRY.size
+        if not inside or bytes(data[position : position + 4]) != b"PK\1\2":
             raise ModelError("the appended ZIP is corrupt, or a ZIP64")
         _, *lengths, member = _ENTRY.unpack_from(data, position)
         entries.append((position + _ENTRY.size - 4, member))

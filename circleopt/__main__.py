@@ -1,0 +1,5 @@
+import sys
+
+from circleopt.cli import main
+
+sys.exit(main())
