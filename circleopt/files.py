@@ -25,15 +25,29 @@ Path: TypeAlias = str | os.PathLike[str]
 def load(source: Path | bytes, *, drop_unknown_fields: bool = False) -> Module:
     """Read a model from a path or from bytes. Its content tells its format."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read(memoryview(bytes(source)), drop_unknown_fields)
+        return _read(memoryview(bytes(source)), None, drop_unknown_fields)
     with blaming(source):
-        return _read(map_file(source), drop_unknown_fields)
+        return _read(map_file(source), os.fspath(source), drop_unknown_fields)
 
 
-def _read(data: memoryview, drop_unknown_fields: bool) -> Module:
+def _read(data: memoryview, path: str | None, drop_unknown_fields: bool) -> Module:
     if format := identify(data):
         return reader.read(data, format, drop_unknown_fields)
-    raise ModelError("not a Circle or TFLite model")
+    from circleopt.formats.impostors import unmask
+
+    if cause := unmask(data):
+        raise ModelError(cause)
+    from circleopt.formats import text
+
+    if text.recognizes(data):
+        return text.read(data, path or "<bytes>")
+    from circleopt.formats import onnx
+
+    if onnx.recognizes(data):
+        return onnx.read(data, path and os.path.dirname(os.path.abspath(path)))
+    if len(data) < 8:
+        raise ModelError(f"truncated: {len(data)} bytes are too few for a model")
+    raise ModelError("not a Circle, TFLite, ONNX or .ctxt model")
 
 
 def save(module: Module, path: Path) -> None:
@@ -42,12 +56,27 @@ def save(module: Module, path: Path) -> None:
     The module stays as it is, and so does an existing file if this fails.
     """
     with blaming(path):
-        write_atomically(path, serialize(module, format_for(path, module)))
+        if _extension(path) == ".ctxt":
+            from circleopt.formats import text
+
+            write_atomically(path, text.write(module))
+        else:
+            write_atomically(path, serialize(module, format_for(path, module)))
 
 
 def format_for(path: Path, module: Module) -> Format:
-    extension = os.path.splitext(path)[1].lower()
+    """The format whose operators a file of this name may hold; text holds either's."""
+    extension = _extension(path)
+    if extension == ".onnx":
+        raise UsageError(
+            f"{printable(os.fspath(path))}: ONNX is read, but not written; "
+            "name the result .circle, .tflite or .ctxt"
+        )
     return next((name for name in IDENTIFIERS if extension == f".{name}"), module.format)
+
+
+def _extension(path: Path) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
 def serialize(module: Module, format: Format) -> Iterator[bytes | memoryview]:
@@ -119,4 +148,6 @@ def blaming(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"{printable(os.fspath(path))}: {error.strerror or error}") from error
     except ModelError as error:
+        if str(error).startswith(f"{printable(os.fspath(path))}:"):  # with its line and column
+            raise
         raise error.in_file(os.fspath(path)) from None
