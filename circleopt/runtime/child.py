@@ -19,6 +19,10 @@ Result = TypeVar("Result")
 class RunError(CircleOptError):
     """A runtime refused a model, crashed on it or ran out of time."""
 
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
 
 class Child:
     """Starts on first use, and again after a crash."""
@@ -43,13 +47,13 @@ class Child:
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
             timer.join(0.05)
-            cause = (
-                f"crashed with status {status}" if timer.is_alive() else f"took over {seconds:g} s"
-            )
+            late = not timer.is_alive()
+            cause = f"took over {seconds:g} s" if late else f"crashed with status {status}"
             self._log.seek(0)
             last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
             self._stop()
-            raise RunError(printable(": ".join([f"the runtime {cause}", *last_words]))) from None
+            message = ": ".join([f"the runtime {cause}", *last_words])
+            raise RunError(printable(message), timed_out=late) from None
         finally:
             timer.cancel()
         if failure:
