@@ -86,8 +86,8 @@ def with_shapes(graph: Graph, shapes: dict[Input, tuple[int, ...]]) -> Graph | N
         twin.set_type(copy, node.type.with_shape(shapes.get(node, node.type.shape)))
     empty = sum(node.type.element_count == 0 for node in twin.nodes)
     try:
-        for node in twin.operators():
-            infer(node)
+        for operator in twin.operators():
+            infer(operator)
     except ShapeError:
         return None
     return twin if sum(node.type.element_count == 0 for node in twin.nodes) <= empty else None
