@@ -5,6 +5,7 @@ No rewrite may create a node that `runs` turns down, so a model runs wherever it
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from circleopt import nodes as op
@@ -73,6 +74,20 @@ def reinterprets(node: Node) -> bool:
         return False
     found = [side.type.quantization for side in (*data_operands(node), *node.results)]
     return len({q and (q.scales, q.zero_points) for q in found}) > 1
+
+
+def rounds_as_image_mean(node: op.Reduce, axes: Collection[int]) -> bool:
+    """Whether LiteRT would give this reduction, over these axes, to its 8-bit kernel for images.
+
+    That kernel rounds unlike the general one, so no rewrite may lead into or out of it.
+    """
+    return (
+        isinstance(node, op.Mean)
+        and node.type.dtype in (DType.INT8, DType.UINT8)
+        and node.keep_dims
+        and node.x.type.rank == 4
+        and sorted(axes) == [1, 2]
+    )
 
 
 def runs(node: Node, graph: Graph) -> bool:

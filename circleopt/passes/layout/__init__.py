@@ -1,5 +1,12 @@
-"""Passes that move and remove Transposes."""
+"""Passes that choose the order of axes."""
 
 from circleopt.passes.entry import Entry
+from circleopt.passes.layout import forward
+from circleopt.passes.layout.optimize import optimize_layout
 
-ENTRIES: list[Entry] = []
+ENTRIES = [
+    Entry(forward.forward_transpose, default=False),
+    Entry(forward.forward_transpose_op, default=False),
+    Entry(forward.fuse_transpose_with_mean, default=False),
+    Entry(optimize_layout),
+]

@@ -1,0 +1,64 @@
+"""Why a Transpose is still there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from circleopt.nodes import Node, Out, Transpose
+from circleopt.passes.build import Perm, compose, inverse, stored_constant
+from circleopt.passes.layout.network import transparent
+from circleopt.passes.layout.orders import operator_order, tensor_order
+from circleopt.passes.layout.rules import freedom_of
+
+_REACH = 200  # nodes on each side
+
+
+def forcing_ops(transpose: Transpose) -> tuple[list[Node], list[Node]]:
+    """The nearest nodes above it and below it that cannot work in the other side's order."""
+    perm = transparent(transpose)
+    if perm is None:
+        return [], []
+    return _blockers(transpose.x, perm, _upward), _blockers(transpose, inverse(perm), _downward)
+
+
+_Step = tuple[Node, list[tuple[Node, Perm]] | None]
+"""A node, and the tensors to which it hands an order on; None if it cannot take that order."""
+
+
+def _blockers(
+    tensor: Node, order: Perm, steps: Callable[[Node, Perm], Iterable[_Step]]
+) -> list[Node]:
+    pending, seen, blockers = [(tensor, order)], set(), []
+    for each, its_order in pending:
+        for node, onward in steps(each, its_order):
+            if node not in seen and len(seen) < _REACH:
+                seen.add(node)
+                pending += onward or []
+                blockers += [node] * (onward is None)
+    return blockers
+
+
+def _upward(tensor: Node, order: Perm) -> Iterable[_Step]:
+    node = tensor.op if isinstance(tensor, Out) else tensor
+    if isinstance(node, Transpose) and (perm := transparent(node)):
+        return [(node, [(node.x, compose(perm, order))])]
+    freedom = freedom_of(node)
+    own = freedom and operator_order(freedom.result, order)
+    if freedom is None or not own or own not in freedom.offers(own):
+        return [] if stored_constant(node) else [(node, None)]
+    data = [(x, runs) for index, runs in freedom.operands.items() if (x := node.operands[index])]
+    return [(node, [(x, tensor_order(runs, own, x.type.rank or 0)) for x, runs in data])]
+
+
+def _downward(tensor: Node, order: Perm) -> Iterable[_Step]:
+    for node, index in tensor.uses:
+        freedom = freedom_of(node)
+        runs = freedom.operands.get(index) if freedom else None
+        own = None if runs is None else operator_order(runs, order)
+        if perm := transparent(node):
+            yield node, [(node, compose(inverse(perm), order))]
+        elif freedom is None or own is None or own not in freedom.offers(own):
+            yield node, None
+        else:
+            ranks = [(result, result.type.rank or 0) for result in node.results]
+            yield node, [(x, tensor_order(freedom.result, own, rank)) for x, rank in ranks]

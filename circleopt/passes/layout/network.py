@@ -1,0 +1,169 @@
+"""A graph as seen through its Transposes: root tensors, who reads them, and the orders on offer.
+
+Only the part that the Transposes can influence is ever looked at.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from circleopt.graph import Graph
+from circleopt.kernels import reinterprets
+from circleopt.nodes import Node, Out, Transpose
+from circleopt.passes.build import Perm, compose, identity, inverse, stored_constant
+from circleopt.passes.layout.orders import Freedom, operator_order, tensor_order
+from circleopt.passes.layout.rules import freedom_of
+from circleopt.shape_infer.movement import permutation
+
+MAX_ORDERS = 12  # per operator; those asked for by the nearest Transposes come first
+
+
+class Operator:
+    """A node with the orders worth trying for it. The first is the order as written."""
+
+    __slots__ = ("freedom", "node", "orders")
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.freedom: Freedom | None = freedom_of(node)
+        self.orders = [identity(len(self.freedom.result) if self.freedom else 0)]
+
+    @property
+    def loose(self) -> bool:
+        return self.freedom is not None and self.freedom.loose
+
+
+class Read(NamedTuple):
+    """An operand that is a root, through any number of Transposes that add up to `perm`."""
+
+    reader: Operator
+    operand: int
+    perm: Perm
+
+    @property
+    def loose(self) -> bool:
+        return self.reader.loose and self.operand == 0
+
+    def wanted(self, order: Perm) -> Perm:
+        """The order in which the root is needed when the reader is in `order`."""
+        freedom = self.reader.freedom
+        if freedom is None or self.operand not in freedom.operands:
+            return self.perm
+        own = tensor_order(freedom.operands[self.operand], order, len(self.perm))
+        return compose(self.perm, own)
+
+
+class Root:
+    """A tensor that no Transpose gives."""
+
+    __slots__ = ("asked", "node", "producer", "rank", "reads", "transposes")
+
+    def __init__(self, node: Node, producer: Operator) -> None:
+        self.node, self.producer, self.rank = node, producer, node.type.rank or 0
+        self.reads: list[Read] = []
+        self.transposes: list[tuple[Transpose, Perm]] = []
+        """The Transposes below it, each with the order in which it has the root."""
+        self.asked = {identity(self.rank)}
+
+    def made(self, order: Perm) -> Perm:
+        """The order in which the root comes when its producer is in `order`."""
+        freedom = self.producer.freedom
+        return tensor_order(freedom.result, order, self.rank) if freedom else identity(self.rank)
+
+
+def transparent(node: Node) -> Perm | None:
+    """The perm of a Transpose that can be read through."""
+    if not isinstance(node, Transpose) or not node.x.type.shape or node.stateful:
+        return None
+    quantization = node.x.type.quantization
+    if reinterprets(node) or (quantization and not quantization.per_tensor):
+        return None
+    return permutation(node)
+
+
+def through_transposes(node: Node) -> tuple[Node, Perm]:
+    """The root that `node` is, and in which order."""
+    order = identity(node.type.rank or 0)
+    while perm := transparent(node):
+        node, order = node.x, compose(perm, order)  # type: ignore[attr-defined]
+    return node, order
+
+
+class Network:
+    def __init__(self, graph: Graph) -> None:
+        self.operators: dict[Node, Operator] = {}
+        self.roots: dict[Node, Root] = {}
+        self._root_of: dict[Node, Root] = {}
+        self._pending: deque[tuple[Operator, Perm]] = deque()
+        for node in graph.nodes:
+            if isinstance(node, Transpose) and transparent(node):
+                self._root(node)
+        for root in list(self.roots.values()):
+            for order in {read.perm: None for read in root.reads}:
+                self._ask(root, order)
+            self._ask_readers(root, identity(root.rank))
+        while self._pending:
+            for root, order in self._consequences(*self._pending.popleft()):
+                self._ask(root, order)
+
+    def _operator(self, node: Node) -> Operator:
+        if (operator := self.operators.get(node)) is None:
+            operator = self.operators[node] = Operator(node)
+        return operator
+
+    def _root(self, tensor: Node) -> Root:
+        if tensor in self._root_of:
+            return self._root_of[tensor]
+        node = through_transposes(tensor)[0]
+        root = self.roots[node] = Root(
+            node, self._operator(node.op if isinstance(node, Out) else node)
+        )
+        below = [(node, identity(root.rank))]
+        for each, order in below:
+            self._root_of[each] = root
+            for user, index in each.uses:
+                if index == 0 and isinstance(user, Transpose) and (perm := transparent(user)):
+                    root.transposes.append((user, compose(order, perm)))
+                    below.append(root.transposes[-1])
+                else:
+                    root.reads.append(Read(self._operator(user), index, order))
+        return root
+
+    def _consequences(self, operator: Operator, order: Perm) -> Iterator[tuple[Root, Perm]]:
+        """The order that each tensor of an operator takes when it is in `order`."""
+        freedom, node = operator.freedom, operator.node
+        assert freedom is not None
+        for index, runs in freedom.operands.items():
+            operand = node.operands[index]
+            assert operand is not None
+            if not stored_constant(operand):
+                root = self._root(operand)
+                own = tensor_order(runs, order, root.rank)
+                yield root, compose(through_transposes(operand)[1], own)
+        for result in node.results:
+            root = self._root(result)
+            yield root, root.made(order)
+
+    def _ask(self, root: Root, order: Perm) -> None:
+        """Let all who make or read `root` consider having it in `order`."""
+        if order not in root.asked and not stored_constant(root.node):
+            root.asked.add(order)
+            if freedom := root.producer.freedom:
+                self._consider(root.producer, operator_order(freedom.result, order))
+            self._ask_readers(root, order)
+
+    def _ask_readers(self, root: Root, order: Perm) -> None:
+        for reader, index, perm in root.reads:
+            if reader.freedom and index in reader.freedom.operands:
+                own = compose(inverse(perm), order)
+                self._consider(reader, operator_order(reader.freedom.operands[index], own))
+
+    def _consider(self, operator: Operator, order: Perm | None) -> None:
+        assert operator.freedom is not None
+        offers: Iterable[Perm] = operator.freedom.offers(order or operator.orders[0])
+        for offer in offers:
+            if offer not in operator.orders and len(operator.orders) < MAX_ORDERS:
+                operator.orders.append(offer)
+                self._pending.append((operator, offer))

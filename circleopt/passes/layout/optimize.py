@@ -1,0 +1,152 @@
+"""The layout pass: find the cheapest orders, and rebuild the graph in them."""
+
+from __future__ import annotations
+
+from circleopt.graph import Graph
+from circleopt.kernels import runs
+from circleopt.nodes import Node, Transpose, i32
+from circleopt.passes.build import Perm, compose, identity, inverse, reshape, stored_constant
+from circleopt.passes.build import transpose as transposed
+from circleopt.passes.layout.costs import TRANSPOSE_PRICE, Form, Plan, cheapest_plan, form_of
+from circleopt.passes.layout.network import Network, Operator, Read, Root
+from circleopt.passes.layout.orders import Move, rebuilt, tensor_order
+from circleopt.phase import GraphPass
+from circleopt.rewriting import permitted
+
+MAX_ATTEMPTS = 8
+
+
+@GraphPass
+def optimize_layout(graph: Graph) -> bool:
+    """Give every operator the axis order that leaves the fewest bytes to transpose."""
+    network = Network(graph)
+    if not network.roots:
+        return False
+    frozen: set[Root] = set()
+    price = TRANSPOSE_PRICE
+    for attempt in range(MAX_ATTEMPTS + 1):
+        plan = cheapest_plan(network, frozen, price) if attempt < MAX_ATTEMPTS else {}
+        draft = _Draft(graph, network, plan)
+        if draft.refused_orders or draft.refused_roots - frozen:
+            frozen |= draft.refused_roots
+            for operator in draft.refused_orders:
+                operator.orders.remove(plan[operator])
+        elif plan and draft.transposes > sum(len(r.transposes) for r in network.roots.values()):
+            price *= 32  # fewer bytes are no excuse for more Transposes than there were
+        else:
+            return not draft.refused_roots and draft.commit()
+    return False
+
+
+class _Draft:
+    """The nodes that a plan needs, made without touching the graph."""
+
+    def __init__(self, graph: Graph, network: Network, plan: Plan) -> None:
+        self.graph, self.network, self.plan = graph, network, plan
+        self.transposes = 0
+        self.refused_orders: list[Operator] = []
+        self.refused_roots: set[Root] = set()
+        self._stock: dict[Root, dict[Form, tuple[Node, Perm]]] = {}
+        self._new: list[tuple[Node, Node]] = []  # each with the node whose place it takes
+        self._rewired: list[tuple[Node, int, Node]] = []
+        self._constants: dict[tuple[Node, Perm], Node] = {}
+        self._example = next(r.transposes[0][0] for r in network.roots.values() if r.transposes)
+        self._reads: dict[Node, list[tuple[Root, Read]]] = {}
+        for root in network.roots.values():
+            for read in root.reads:
+                self._reads.setdefault(read.reader.node, []).append((root, read))
+        for node in graph.ordered():
+            if node in network.operators:
+                self._place(network.operators[node])
+
+    def commit(self) -> bool:
+        graph = self.graph
+        for new, old in self._new:
+            stem = next((result.name for result in old.results if result.name), new.code.lower())
+            helpers = [x for x in new.operands if x is not None and x.graph is None]
+            graph.add(*helpers, position=old.position, stem=stem)
+            graph.add(new, position=old.position, stem="" if new.results[0].name else stem)
+        for node, index, operand in self._rewired:
+            graph.set_operand(node, index, operand)
+        if self._rewired or self._new:
+            graph.erase_dead()
+        return bool(self._rewired)
+
+    def _place(self, operator: Operator) -> None:
+        node, freedom = operator.node, operator.freedom
+        order = self.plan.get(operator, operator.orders[0])
+        operands = list(node.operands)
+        for root, read in self._reads.get(node, ()):
+            operands[read.operand] = self._supply(root, read.wanted(order), read)
+        roots = [self.network.roots.get(result) for result in node.results]
+        first = next(filter(None, roots), None)
+        made = self._result_order(first, order) if first else ()
+        new = node
+        if freedom and (operator in self.plan or made != identity(len(made))):
+            read_already = {read.operand for _, read in self._reads.get(node, ())}
+            for index, axes in freedom.operands.items():
+                if index not in read_already and (x := operands[index]) and stored_constant(x):
+                    operands[index] = self._constant(x, tensor_order(axes, order, x.type.rank or 0))
+            new = rebuilt(freedom, Move(node, order, made, operands))
+            if new is not node:
+                helpers = [x for x in new.operands if x and x not in operands]
+                if operator in self.plan and not all(
+                    self._allowed(node, x) for x in (new, *helpers)
+                ):
+                    self.refused_orders.append(operator)
+                self._new.append((new, node))
+        else:
+            pairs = enumerate(zip(node.operands, operands, strict=True))
+            self._rewired += [(node, i, x) for i, (old, x) in pairs if x and x is not old]
+        for root, result in zip(roots, new.results, strict=True):
+            if root is not None:
+                self._stock[root] = {form_of(root, made): (result, made)}
+
+    def _result_order(self, root: Root, order: Perm) -> Perm:
+        """A Reshape can put its axes of size 1 where a reader wants them."""
+        made = root.made(order)
+        if not root.producer.loose:
+            return made
+        own = form_of(root, made)
+        wanted = [
+            read.wanted(self.plan.get(read.reader, read.reader.orders[0]))
+            for read in root.reads
+            if not read.loose
+        ]
+        fitting = [each for each in wanted if form_of(root, each).memory == own.memory]
+        return made if not fitting or own in (form_of(root, o) for o in fitting) else fitting[0]
+
+    def _supply(self, root: Root, order: Perm, read: Read) -> Node:
+        """`root` in `order`, from what is in stock if possible."""
+        if stored_constant(root.node):
+            return self._constant(root.node, order)
+        stock, form = self._stock[root], form_of(root, order)
+        alike = [each for each in stock if each.memory == form.memory]
+        if form in stock or (alike and read.loose):
+            return stock[form if form in stock else alike[0]][0]
+        source, held = stock[alike[0] if alike else next(iter(stock))]
+        copy: Node | None = reshape(source, form.shape) if alike else None
+        if copy is None:
+            self.transposes += 1
+            there = (
+                t for t, its in root.transposes if t.x is source and form_of(root, its) == form
+            )
+            perm = compose(inverse(held), order)
+            copy = next(there, None) or Transpose(
+                source, i32(perm), type=source.type.permuted(perm)
+            )
+        if copy.graph is None:
+            if not self._allowed(root.transposes[0][0] if root.transposes else self._example, copy):
+                self.refused_roots.add(root)
+            self._new.append((copy, read.reader.node))
+        stock[form] = copy, order
+        return copy
+
+    def _constant(self, node: Node, order: Perm) -> Node:
+        if (node, order) not in self._constants:
+            single = node.type.element_count == 1
+            self._constants[node, order] = node if single else transposed(node, order)
+        return self._constants[node, order]
+
+    def _allowed(self, old: Node, new: Node) -> bool:
+        return runs(new, self.graph) and permitted(old, new)

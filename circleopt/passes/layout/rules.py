@@ -1,0 +1,347 @@
+"""The one table of the axis orders that each operator can compute in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from itertools import accumulate, pairwise
+from typing import Any
+
+from circleopt import nodes as op
+from circleopt.dispatch import Table
+from circleopt.kernels import reinterprets, rounds_as_image_mean
+from circleopt.nodes import Const, Node, i32
+from circleopt.passes.build import (
+    Perm,
+    identity,
+    inverse,
+    permuted_constant,
+    reshape,
+    reshape_sizes,
+    stored_constant,
+)
+from circleopt.passes.layout.orders import Freedom, Move, Runs, one_each
+from circleopt.shape_infer.movement import reshape_target
+from circleopt.shape_infer.neural import reduced_axes
+from circleopt.shape_infer.rules import ints, single_axis
+from circleopt.types import Dim, DType, Shape, dim
+
+_rule: Table[Callable[[Any], Freedom | None]] = Table()
+
+
+def freedom_of(node: Node) -> Freedom | None:
+    """None for a node that has to stay as written."""
+    rule = _rule.find(type(node))
+    if rule is None or node.stateful or reinterprets(node) or stored_constant(node):
+        return None
+    for tensor in (*node.operands, *node.results):
+        if tensor is not None and tensor.type.shape is None:
+            return None
+        quantization = tensor and tensor.type.quantization
+        if quantization and not quantization.per_tensor and not isinstance(tensor, Const):
+            return None
+    return rule(node) if node.results else None
+
+
+def _shape(node: Node) -> Shape:
+    return node.type.shape or ()
+
+
+def _rank(node: Node) -> int:
+    return len(_shape(node))
+
+
+def _same_axes(x: Node, rebuild: Callable[[Move], Node], index: int = 0, **more: Any) -> Freedom:
+    runs = one_each(_rank(x))
+    return Freedom({index: runs}, runs, rebuild, **more)
+
+
+def _dropping(x: Node, axes: Iterable[int], rebuild: Callable[[Move], Node]) -> Freedom:
+    return Freedom({0: one_each(_rank(x))}, one_each(_rank(x), frozenset(axes)), rebuild)
+
+
+def _gathers(*rows: Node) -> Callable[[Perm], float]:
+    """Per-axis operands that are not constant have to be reordered at run time."""
+    count = sum(not isinstance(each, Const) for each in rows)
+    return lambda order: count * (order != identity(len(order)))
+
+
+# Elementwise operators
+
+
+@_rule(op.Elementwise, op.Select)
+def elementwise(n: Node) -> Freedom | None:
+    data = {index: x for index, x in enumerate(n.operands) if x is not None}
+    if isinstance(n, op.Select) and any(_rank(x) != _rank(n) for x in data.values()):
+        return None
+    return _broadcasting(n, data, Move.remade)
+
+
+@_rule(op.BroadcastTo)
+def broadcast_to(n: op.BroadcastTo) -> Freedom | None:
+    if not isinstance(n.shape, Const):
+        return None
+    return _broadcasting(n, {0: n.x}, lambda move: move.remade(shape=move.rows("shape")))
+
+
+def _broadcasting(n: Node, data: dict[int, Node], finish: Callable[[Move], Node]) -> Freedom:
+    rank = _rank(n)
+    runs = {i: one_each(rank, frozenset(range(rank - _rank(x)))) for i, x in data.items()}
+    narrow = {i: x for i, x in data.items() if _rank(x) < rank and set(_shape(x)) - {1}}
+    if not narrow:
+        return Freedom(runs, one_each(rank), finish)
+
+    def reshaped(order: Perm) -> list[Node]:
+        """The run-time operands of lower rank whose axes are no longer the last ones."""
+        return [x for x in narrow.values() if not stored_constant(x) and _strays(x, order)]
+
+    def rebuild(move: Move) -> Node:
+        operands = [
+            _widened(x, move.order) if index in narrow else x
+            for index, x in enumerate(move.operands)
+        ]
+        return finish(move._replace(operands=operands))
+
+    def offers(order: Perm) -> list[Perm]:
+        return [order] if all(reshape_sizes(_shape(x)) for x in reshaped(order)) else []
+
+    return Freedom(runs, one_each(rank), rebuild, offers, lambda order: len(reshaped(order)))
+
+
+def _strays(x: Node, order: Perm) -> bool:
+    missing = len(order) - _rank(x)
+    return any(axis >= missing for axis in order[:missing])
+
+
+def _widened(x: Node, order: Perm) -> Node:
+    """`x`, whose own axes are in order already, with axes of size 1 for those that it lacks."""
+    if not _strays(x, order):
+        return x
+    missing = len(order) - _rank(x)
+    own = iter(range(missing, len(order)))
+    spread = [axis if axis < missing else next(own) for axis in order]
+    if stored_constant(x):
+        return permuted_constant(x, spread)
+    wide = reshape(x, [1 if axis < missing else _shape(x)[axis - missing] for axis in spread])
+    assert wide is not None
+    return wide
+
+
+# Operators that name axes
+
+
+@_rule(op.Concatenation)
+def concatenation(n: op.Concatenation) -> Freedom | None:
+    runs = one_each(_rank(n))
+    if any(_rank(x) != _rank(n) for x in n.xs):
+        return None
+    operands = dict.fromkeys(range(len(n.xs)), runs)
+    return Freedom(operands, runs, lambda move: move.remade(axis=move.axis(n.axis)))
+
+
+@_rule(op.Split, op.SplitV, op.Cumsum, op.ReverseV2)
+def along_one_axis(n: op.Split | op.SplitV | op.Cumsum | op.ReverseV2) -> Freedom | None:
+    if len(axes := ints(n.axis) or ()) != 1:
+        return None
+
+    def rebuild(move: Move) -> Node:
+        return move.remade(axis=i32([move.axis(axes[0])] if _rank(n.axis) else move.axis(axes[0])))
+
+    return _same_axes(n.x, rebuild, n.operand_names.index("x"))
+
+
+@_rule(op.Padded, op.Slice, op.Tile)
+def per_axis(n: op.Padded | op.Slice | op.Tile) -> Freedom | None:
+    names = [name for name in n.operand_names if name not in ("x", "value")]
+    rows = [getattr(n, name) for name in names]
+    if any(_shape(each)[:1] != (_rank(n.x),) for each in rows):
+        return None
+
+    def rebuild(move: Move) -> Node:
+        return move.remade(**{name: move.rows(name) for name in names})
+
+    return _same_axes(n.x, rebuild, extra_ops=_gathers(*rows))
+
+
+@_rule(op.StridedSlice)
+def strided_slice(n: op.StridedSlice) -> Freedom | None:
+    rank, rows = _rank(n.x), (n.begin, n.end, n.strides)
+    if n.ellipsis_mask or n.new_axis_mask or any(_shape(each) != (rank,) for each in rows):
+        return None
+
+    def rebuild(move: Move) -> Node:
+        masks = {
+            name: sum((getattr(n, name) >> axis & 1) << to for to, axis in enumerate(move.order))
+            for name in ("begin_mask", "end_mask", "shrink_axis_mask")
+        }
+        return move.remade(**masks, **{key: move.rows(key) for key in ("begin", "end", "strides")})
+
+    dropped = [axis for axis in range(rank) if n.shrink_axis_mask >> axis & 1]
+    return _dropping(n.x, dropped, rebuild)._replace(extra_ops=_gathers(*rows))
+
+
+@_rule(op.Gather)
+def gather(n: op.Gather) -> Freedom | None:
+    if n.batch_dims or stored_constant(n.x):  # a table is best read by its rows
+        return None
+    rank, count = _rank(n.x), _rank(n.indices)
+    axis = n.axis % rank
+    result = (
+        *((before,) for before in range(axis)),
+        tuple(range(axis, axis + count)),
+        *((after + count - 1,) for after in range(axis + 1, rank)),
+    )
+    return Freedom({0: one_each(rank)}, result, lambda move: move.remade(axis=move.axis(axis)))
+
+
+@_rule(op.Pack, op.ExpandDims)
+def adding_an_axis(n: op.Pack | op.ExpandDims) -> Freedom | None:
+    rank, packs = _rank(n), isinstance(n, op.Pack)
+    axis = n.axis % rank if isinstance(n, op.Pack) else single_axis(n.axis, rank)
+    if axis is None:
+        return None
+
+    def rebuild(move: Move) -> Node:
+        return move.remade(axis=move.axis(axis) if packs else i32(move.axis(axis)))
+
+    data = range(len(n.operands) if packs else 1)
+    return Freedom(dict.fromkeys(data, one_each(rank, frozenset([axis]))), one_each(rank), rebuild)
+
+
+@_rule(op.Unpack)
+def unpack(n: op.Unpack) -> Freedom:
+    return _dropping(n.x, [n.axis % _rank(n.x)], lambda move: move.remade(axis=move.axis(n.axis)))
+
+
+@_rule(op.Squeeze)
+def squeeze(n: op.Squeeze) -> Freedom | None:
+    shape = _shape(n.x)
+    axes = {axis % len(shape) for axis in n.squeeze_dims or ()}
+    axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
+    if len(axes) != len(shape) - _rank(n):
+        return None
+    return _dropping(n.x, axes, lambda m: m.remade(squeeze_dims=sorted(map(m.axis, axes))))
+
+
+@_rule(op.ArgMax, op.ArgMin)
+def arg_extreme(n: op.ArgMax | op.ArgMin) -> Freedom | None:
+    if (axis := single_axis(n.axis, _rank(n.x))) is None:
+        return None
+    return _dropping(n.x, [axis], lambda move: move.remade(axis=i32(move.axis(axis))))
+
+
+@_rule(op.Reduce)
+def reduction(n: op.Reduce) -> Freedom | None:
+    if not (axes := reduced_axes(n)) or rounds_as_image_mean(n, axes):
+        return None
+
+    def rebuild(move: Move) -> Node:
+        moved = sorted(map(move.axis, axes))
+        if not rounds_as_image_mean(n, moved):
+            return move.remade(axes=i32(moved))
+        shape = n.type.permuted(move.order).shape or ()
+        flat = move.remade(axes=i32(moved), keep_dims=False, type=n.type.with_shape(shape[::3]))
+        kept = reshape(flat, shape)
+        assert kept is not None
+        return kept
+
+    def offers(order: Perm) -> list[Perm]:
+        reshaped = rounds_as_image_mean(n, [order.index(axis) for axis in axes])
+        return [] if reshaped and not reshape_sizes(n.type.shape) else [order]
+
+    return _dropping(n.x, () if n.keep_dims else axes, rebuild)._replace(offers=offers)
+
+
+@_rule(op.Shape)
+def shape(n: op.Shape) -> Freedom:
+    def rebuild(move: Move) -> Node:
+        sizes = op.Shape(move.operands[0], out_type=n.out_type, type=n.type)
+        return op.Gather(sizes, i32(inverse(move.order)), name=n.name)
+
+    return _dropping(n.x, range(_rank(n.x)), rebuild)._replace(extra_ops=_gathers(n))
+
+
+# Operators that need their last axes where they are
+
+
+@_rule(op.Rowwise, op.FullyConnected)
+def rowwise(n: op.Rowwise | op.FullyConnected) -> Freedom | None:
+    match n:
+        case op.FullyConnected() if not n.keep_num_dims or _shape(n)[:-1] != _shape(n.x)[:-1]:
+            return None
+        case op.RmsNorm() if _rank(n.gamma) > 1:
+            return None
+    last = (_rank(n.x) - 1,)
+    return _same_axes(n.x, Move.remade, offers=lambda order: [order] * (order[-1:] == last))
+
+
+@_rule(op.BatchMatMul)
+def batch_matmul(n: op.BatchMatMul) -> Freedom | None:
+    """Besides any order of the batch axes, an adjoint flag or a swap of the operands is free."""
+    rank = _rank(n)
+    if n.adj_x or {_rank(n.x), _rank(n.y)} != {rank} or n.type.dtype is not DType.FLOAT32:
+        return None
+    if any(stored_constant(x) or x.type.dtype is not DType.FLOAT32 for x in (n.x, n.y)):
+        return None
+    rows = rank - 2
+    depth, columns = (rank, rank - 1) if n.adj_y else (rank - 1, rank)
+    x, y, result = (one_each(rank + 1, frozenset([absent])) for absent in (columns, rows, depth))
+
+    def offers(order: Perm) -> list[Perm]:
+        # With the depth first it would need adj_x, for which kernels transpose after all.
+        pairs = [(rows, columns), (columns, rows)] * (min(order[rows:]) >= rows)
+        return [(*order[:rows], a, *rest) for a, b in pairs for rest in ((b, depth), (depth, b))]
+
+    def rebuild(move: Move) -> Node:
+        left, right = move.operands if move.order[rows] == rows else move.operands[::-1]
+        return move.remade(x=left, y=right, adj_y=move.order[-1] == depth)
+
+    # Kernels want the depth last in both operands, and otherwise transpose the right one.
+    return Freedom({0: x, 1: y}, result, rebuild, offers, lambda order: order[-1] != depth)
+
+
+# Reshape
+
+
+@_rule(op.Reshape)
+def regrouping(n: op.Reshape) -> Freedom | None:
+    before, after, target = _shape(n.x), _shape(n), reshape_target(n)
+    if 0 in before or target is None or len(target) != len(after):
+        return None
+    sizes = reshape_sizes(after)
+    if sizes is None and (n.shape is None or _shape(n.shape) != (len(after),)):
+        return None
+
+    def rebuild(move: Move) -> Node:
+        if move.result_order == identity(len(after)):
+            return move.remade()
+        if sizes is None:
+            return move.remade(shape=move.rows("shape", move.result_order), new_shape=None)
+        return move.remade(shape=i32(sizes[axis] for axis in move.result_order), new_shape=None)
+
+    operand, result = axis_groups(before, after)
+    return Freedom({0: operand}, result, rebuild, loose=True)
+
+
+def axis_groups(before: Shape, after: Shape) -> tuple[Runs, Runs]:
+    """The shortest runs of axes that a Reshape turns into each other, leaving out size 1."""
+    old, new = ([a for a, size in enumerate(shape) if size != 1] for shape in (before, after))
+    if not old or not new:
+        return ((tuple(old),), (tuple(new),)) if old or new else ((), ())
+    heads, tails = _products([after[axis] for axis in new])
+    cuts = [(0, 0)]
+    for i, (head, tail) in enumerate(zip(*_products([before[a] for a in old]), strict=True), 1):
+        for j in range(cuts[-1][1], len(heads)):
+            if (head is not None and head == heads[j]) or (tail is not None and tail == tails[j]):
+                cuts.append((i, j + 1))
+                break
+    cuts.append((len(old), len(new)))
+    spans = list(pairwise(cuts))
+    return (
+        tuple(tuple(old[start[0] : end[0]]) for start, end in spans),
+        tuple(tuple(new[start[1] : end[1]]) for start, end in spans),
+    )
+
+
+def _products(sizes: list[Dim]) -> tuple[list[Dim], list[Dim]]:
+    """At each place between two axes, the elements that the axes before and after it span."""
+    return list(accumulate(sizes[:-1], dim.mul)), list(accumulate(sizes[:0:-1], dim.mul))[::-1]
