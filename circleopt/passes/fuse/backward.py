@@ -1,0 +1,163 @@
+"""Folding an affine operator into what comes before it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.kernels import CLAMPS
+from circleopt.nodes import Act, Const, Node
+from circleopt.passes.fuse.activations import activated
+from circleopt.passes.fuse.affine import (
+    AFFINE,
+    Affine,
+    activation_of,
+    affine_of,
+    affine_operand,
+    f32,
+    float_constant,
+    read_once,
+    values_of,
+)
+from circleopt.passes.fuse.carrying import CARRIERS, carried, passes_activation
+from circleopt.passes.fuse.weights import LAYERS, can_copy, followed_by
+from circleopt.phase import rewrite
+from circleopt.types import DType
+
+REACH = 10  # operators between an affine one and the weights that take it
+_TAKERS = (
+    *LAYERS,
+    *CARRIERS,
+    *AFFINE,
+    op.BatchMatMul,
+    op.Concatenation,
+    op.InstanceNorm,
+    op.RmsNorm,
+)
+
+
+@rewrite(*AFFINE)
+def fuse_affine_backward(n: Node) -> Node | None:
+    """Fold a constant Mul, Add, Sub or Div, such as a batch norm, into weights before it."""
+    x = affine_operand(n)
+    if x is None or not read_once(x) or not isinstance(x, _TAKERS):
+        return None
+    found = affine_of(n)
+    return found and with_activation_of(n, absorbed(*found))
+
+
+def with_activation_of(n: Node, new: Node | None) -> Node | None:
+    activation = activation_of(n)
+    if new is None or activation is Act.NONE:
+        return new
+    return activated(new, activation) if activation in CLAMPS else None
+
+
+def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
+    """f(n), in no more operators than `n` alone takes."""
+    if not f.cost:
+        return n
+    if n.type.dtype is not DType.FLOAT32 or not f.fits(n.type.shape):
+        return None
+    if isinstance(n, Const):
+        return _applied(n, f)
+    if not reach or not read_once(n) or not passes_activation(n, f):
+        return None
+    reach -= 1
+    if isinstance(n, LAYERS):
+        return followed_by(n, f)
+    if isinstance(n, CARRIERS):
+        g = carried(n, f, upward=True)
+        x = g and absorbed(n.x, g, reach)
+        return x and n.with_fields(x=x)
+    if found := affine_of(n):
+        return with_activation_of(n, _merged(*found, f, reach))
+    match n:
+        case op.Mul() if not f.shifts:
+            return _into_either(n, f, f, reach)
+        case op.Div() if not f.shifts:
+            return _into_either(n, f, None, reach)
+        case op.BatchMatMul() if not f.shifts and not f.rank and n.y.type.dtype is DType.FLOAT32:
+            return _into_either(n, f, f, reach)
+        case op.Add() | op.Sub() if f.shift_can_move:
+            return _into_sum(n, f, reach)
+        case op.Concatenation():
+            return _into_parts(n, f, reach)
+        case op.RmsNorm() if f.rank <= 1 and not f.shifts:
+            gamma = _per_channel(n, n.gamma, f)
+            return gamma and n.with_fields(gamma=gamma)
+        case op.InstanceNorm() if f.rank <= 1 and n.type.rank == 4 and f.shift_can_move:
+            gamma, beta = _per_channel(n, n.gamma, Affine(f.scale)), _per_channel(n, n.beta, f)
+            return gamma and beta and n.with_fields(gamma=gamma, beta=beta)
+    return None
+
+
+def _applied(n: Const, f: Affine) -> Node | None:
+    if not can_copy(n) or (np.abs(f.scale).max() > 1 and not _stays_finite(n, f)):
+        return None
+    scale, shift = f.scale.astype(np.float32), f.shift.astype(np.float32)
+    return Const.computed(n.type, lambda: n.array * scale + shift, n.name)
+
+
+def _stays_finite(n: Const, f: Affine) -> bool:
+    """A mask may hold the lowest float."""
+    largest = max(float(n.array.max(initial=0)), -float(n.array.min(initial=0)))
+    return bool(largest * np.abs(f.scale).max() < np.finfo(np.float32).max)
+
+
+def _merged(x: Node, first: Affine, then: Affine, reach: int) -> Node | None:
+    both = first.then(then)
+    if both is None or both.cost <= 1:
+        return both and both.of(x)
+    if read_once(x) and activation_of(x) is Act.NONE and (earlier := affine_of(x)):
+        whole = earlier[1].then(both)
+        return whole and whole.of(earlier[0])
+    scaled = absorbed(x, Affine(both.scale), reach)
+    return scaled and Affine(shift=both.shift).of(scaled)
+
+
+def _into_either(
+    n: op.Binary | op.BatchMatMul, f: Affine, g: Affine | None, reach: int
+) -> Node | None:
+    """`f` into the left operand, or else `g` into the right one."""
+    if x := absorbed(n.x, f, reach):
+        return n.with_fields(x=x)
+    y = g and absorbed(n.y, g, reach)
+    return y and n.with_fields(y=y)
+
+
+def _into_sum(n: op.Add | op.Sub, f: Affine, reach: int) -> Node | None:
+    if not f.scales:
+        # Added to a mask's huge numbers first, the shift would be lost.
+        if float_constant(n.x) or float_constant(n.y):
+            return None
+        return _into_either(n, f, f if isinstance(n, op.Add) else Affine(shift=-f.shift), reach)
+    y = absorbed(n.y, Affine(f.scale), reach)
+    x = y and absorbed(n.x, f, reach)
+    return x and n.with_fields(x=x, y=y)
+
+
+def _into_parts(n: op.Concatenation, f: Affine, reach: int) -> Node | None:
+    axis = n.axis if n.axis < 0 else n.axis - (n.type.rank or 0)
+    parts, start = [], 0
+    for x in n.xs:
+        size = x.type.shape[axis] if x.type.shape and n.type.rank else None
+        if not isinstance(size, int) or not size:
+            return None
+        taken = np.arange(start, start := start + size)
+        share = f.mapped(
+            lambda v, taken=taken: (
+                v.take(taken, axis) if v.ndim >= -axis and v.shape[axis] > 1 else v
+            )  # type: ignore[misc]
+        )
+        if (part := share and absorbed(x, share, reach)) is None:
+            return None
+        parts.append(part)
+    return n.with_fields(xs=parts)
+
+
+def _per_channel(n: Node, vector: Node, f: Affine) -> Node | None:
+    values, channels = values_of(vector), n.type.shape and n.type.shape[-1]
+    if values is None or values.ndim > 1 or not isinstance(channels, int):
+        return None
+    return f32(np.broadcast_to(values * f.scale + f.shift, channels))

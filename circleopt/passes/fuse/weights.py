@@ -1,0 +1,183 @@
+"""Layers with constant weights, and how an affine function goes into those weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeAlias
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.module import Module
+from circleopt.nodes import Const, Node, Padding
+from circleopt.passes.build import stored_constant
+from circleopt.passes.fuse.affine import Affine, f32, float_constant, values_of
+from circleopt.types import Blob, DType, Quantization
+from circleopt.types.blob import release_mapped_pages
+from circleopt.types.dtype import Array
+
+Layer: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Conv3D | op.FullyConnected
+LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyConnected)
+
+_SPARE_BYTES = 1 << 16  # what the copies of one shared constant may take together
+
+
+def weights_of(n: Layer) -> Node:
+    return n.weights if isinstance(n, op.FullyConnected) else n.filter
+
+
+def with_weights(n: Layer, weights: Node, **changes: object) -> Layer:
+    field = "weights" if isinstance(n, op.FullyConnected) else "filter"
+    return n.with_fields(**{field: weights}, **changes)
+
+
+def output_axis(n: Layer) -> int:
+    """The axis of the weights along which the result's channels lie."""
+    return 3 if isinstance(n, op.DepthwiseConv2D) else 4 if isinstance(n, op.Conv3D) else 0
+
+
+def is_plain(n: Layer) -> bool:
+    """Whether it gives floats, from weights of a known shape in their usual order."""
+    shape = weights_of(n).type.static_shape
+    shuffled = isinstance(n, op.FullyConnected) and (n.weights_format or n.quant_spec)
+    return n.type.dtype is DType.FLOAT32 and bool(shape and all(shape)) and not shuffled
+
+
+def bias_of(n: Layer) -> Array | None:
+    """One number per channel, or None for a bias that is not known."""
+    channels = (weights_of(n).type.static_shape or ())[output_axis(n)]
+    if n.bias is None:
+        return np.zeros(channels)
+    values = values_of(n.bias) if n.bias.type.element_count == channels else None
+    return None if values is None else np.broadcast_to(values.reshape(-1), channels)
+
+
+_holders: WeakKeyDictionary[Module, dict[Blob, WeakSet[Const]]] = WeakKeyDictionary()
+
+
+def can_copy(weights: Node) -> bool:
+    """Whether a changed copy of these weights leaves the file about as large as it is."""
+    if (stored := stored_constant(weights)) is None:
+        return False
+    readers = sum(len(holder.uses) for holder in {stored, *_sharing_a_buffer(stored)})
+    if weights is not stored:
+        readers += len(weights.uses) - 1
+    return (readers - 1) * stored.data.size <= _SPARE_BYTES
+
+
+def _sharing_a_buffer(stored: Const) -> Iterable[Const]:
+    """The signatures of a language model, for one, read the same bytes from graphs of their own."""
+    module = stored.graph and stored.graph.module
+    if module is None:
+        return ()
+    if module not in _holders:
+        found: dict[Blob, list[Const]] = {}
+        for graph in module.graphs:
+            for node in graph.nodes:
+                if isinstance(node, Const):
+                    found.setdefault(node.data, []).append(node)
+        _holders[module] = {blob: WeakSet(each) for blob, each in found.items() if len(each) > 1}
+    return _holders[module].get(stored.data, ())
+
+
+def scaled_weights(weights: Node, factor: Array) -> Node | None:
+    """`weights` times a `factor` of their rank, in as few bytes, if that loses nothing."""
+    stored = stored_constant(weights)
+    if stored is None or not can_copy(weights):
+        return None
+    factor = factor.astype(np.float32)
+    result: Const | None = None
+    if stored.type.dtype is DType.FLOAT32 or (
+        stored.type.dtype is DType.FLOAT16 and _halves_stay_exact(stored, factor)
+    ):
+        result = Const.computed(stored.type, lambda: stored.array * factor, stored.name)
+    elif (scales := _scaled_quantization(stored.type.quantization, factor)) is not None:
+        result = stored.with_fields(type=stored.type.with_dtype(stored.type.dtype, scales))
+    return result if result is None or stored is weights else weights.with_fields(x=result)
+
+
+def _halves_stay_exact(stored: Const, factor: Array) -> bool:
+    if (np.abs(np.frexp(factor)[0]) != 0.5).any():  # no power of two
+        return False
+    product = stored.array * factor
+    with np.errstate(over="ignore"):
+        error = np.abs(product.astype(np.float16) - product).max()
+    return bool(error <= 1e-6 * np.abs(product).max())
+
+
+def _scaled_quantization(old: Quantization | None, factor: Array) -> Quantization | None:
+    if old is None or old.details is not None or (factor <= 0).any():
+        return None
+    if factor.size > 1 and not (old.per_axis and factor.size == factor.shape[old.axis]):
+        return None
+    return Quantization(
+        (np.array(old.scales) * factor.reshape(-1)).tolist(), old.zero_points, old.axis
+    )
+
+
+def _along(vector: Array, axis: int, rank: int) -> Array:
+    return vector.reshape([-1 if each == axis else 1 for each in range(rank)])
+
+
+def followed_by(n: Layer, f: Affine) -> Layer | None:
+    """The layer with `f` applied before its activation; `f` must fit the result's shape."""
+    if f.rank > 1 or f.shift_is_epsilon or not is_plain(n) or (bias := bias_of(n)) is None:
+        return None
+    weights: Node | None = weights_of(n)
+    if weights and f.scales:
+        weights = scaled_weights(weights, _along(f.scale, output_axis(n), weights.type.rank or 0))
+    if weights is None:
+        return None
+    return with_weights(
+        n, weights, bias=n.bias if not (f.shifts or bias.any()) else f32(bias * f.scale + f.shift)
+    )
+
+
+def takes_shift(n: Layer) -> bool:
+    """Whether every window lies inside the operand; padding would not be shifted with it."""
+    if isinstance(n, op.FullyConnected):
+        return True
+    shape = n.filter.type.shape or ()
+    window = shape[:3] if isinstance(n, op.Conv3D) else shape[1:3]
+    inside = n.padding is Padding.VALID or all(size == 1 for size in window)
+    return inside and not isinstance(n, op.TransposeConv)
+
+
+def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
+    """The layer that makes of `x` what this one makes of `f(x)`."""
+    weights: Node | None = weights_of(n)
+    # A kernel with integer weights rounds its operand, so it must be given the same one.
+    if not weights or weights.type.dtype is not DType.FLOAT32 or not is_plain(n):
+        return None
+    if (spread := f.mapped(lambda part: _per_input(n, part))) is None:
+        return None
+    shape, bias = weights.type.static_shape or (), n.bias
+    if f.shifts:
+        stored, before = float_constant(weights), bias_of(n)
+        if not stored or before is None or not takes_shift(n) or not f.shift_can_move:
+            return None
+        axes = list(range(len(shape)))
+        shift = np.broadcast_to(spread.shift, shape)
+        bias = f32(before + np.einsum(stored.array, axes, shift, axes, [output_axis(n)]))
+        release_mapped_pages()
+    if f.scales:
+        added = len(shape) - spread.scale.ndim
+        weights = scaled_weights(weights, spread.scale.reshape((1,) * added + spread.scale.shape))
+    return weights and with_weights(n, weights, x=x, bias=bias)
+
+
+def _per_input(n: Layer, values: Array) -> Array | None:
+    """Numbers for the operand's channels, laid out to broadcast against the weights."""
+    shape = weights_of(n).type.static_shape or ()
+    if values.ndim != 1:
+        return None
+    match n:
+        case op.Conv3D():
+            return values[:, None]
+        case op.DepthwiseConv2D():
+            return np.repeat(values, shape[3] // values.size)
+        case op.Conv2D() if values.size > shape[3]:
+            groups = values.reshape(-1, 1, 1, shape[3])
+            return np.repeat(groups, shape[0] // len(groups), axis=0)
+    return None if shape[-1] % values.size else np.tile(values, shape[-1] // values.size)

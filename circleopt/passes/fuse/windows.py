@@ -1,0 +1,190 @@
+"""Padding, dilation and cropping that a sliding window can do by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.nodes import Const, Node, Padding, i32
+from circleopt.passes.build import reshape
+from circleopt.passes.fuse.activations import range_of
+from circleopt.passes.fuse.affine import read_once
+from circleopt.phase import rewrite
+from circleopt.types import Dim, DType, Shape, dim
+
+Sliding: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.Conv3D | op.MaxPool2D
+Margins: TypeAlias = list[tuple[int, int]]
+
+
+class Window(NamedTuple):
+    """Along one axis; the extent counts the gaps of a dilated filter."""
+
+    extent: int
+    stride: int
+
+    def same_margin(self, size: int) -> int:
+        """How much SAME padding puts before the first element."""
+        return max((size - 1) // self.stride * self.stride + self.extent - size, 0) // 2
+
+    def places(self, size: int) -> int:
+        """Without padding."""
+        return (size - self.extent) // self.stride + 1
+
+    def is_same(self, size: Dim, before: int, after: int) -> bool:
+        """Whether these margins give what SAME padding does, even with rows that none reads."""
+        if isinstance(size, int):
+            places = self.places(before + size + after)
+            return places == -(-size // self.stride) and before == self.same_margin(size)
+        # All depends on the size's remainder only.
+        sizes = range(1, self.stride + 1)
+        return all(self.is_same(each, before, after) for each in sizes)
+
+
+def windows_of(n: Sliding) -> list[Window] | None:
+    if isinstance(n, op.Pool):
+        return [Window(n.filter_height, n.stride_h), Window(n.filter_width, n.stride_w)]
+    if (shape := n.filter.type.static_shape) is None:
+        return None
+    axes, taps = ("dhw", shape[:3]) if isinstance(n, op.Conv3D) else ("hw", shape[1:3])
+    return [
+        Window(
+            (count - 1) * getattr(n, f"dilation_{axis}_factor") + 1, getattr(n, f"stride_{axis}")
+        )
+        for axis, count in zip(axes, taps, strict=True)
+    ]
+
+
+def margins_of(paddings: Node) -> Margins | None:
+    flat = paddings.ints if isinstance(paddings, Const) else None
+    if flat is None or min(flat, default=0) < 0:
+        return None
+    return list(zip(flat[::2], flat[1::2], strict=False))
+
+
+def _fill(pad: op.Pad | op.PadV2) -> float | None:
+    """The real value that is filled in; the lowest that the type has counts as minus infinity."""
+    if not isinstance(pad, op.PadV2) or pad.value is None:
+        return 0
+    if not isinstance(pad.value, Const) or (value := pad.value.uniform) is None:
+        return None
+    if pad.type.dtype is DType.FLOAT32:
+        return -np.inf if value <= np.finfo(np.float32).min else float(value)
+    if pad.type.quantization and (value,) == pad.type.quantization.zero_points:
+        return 0
+    lowest = pad.type.dtype.is_integer and value == np.iinfo(pad.type.dtype.numpy).min
+    return -np.inf if lowest else None
+
+
+def _unpadded(x: Node) -> tuple[op.Pad | op.PadV2, Margins] | None:
+    """The Pad that gives `x`, also behind the Reshape of a 1-D convolution, and its margins."""
+    pad = x.x if isinstance(x, op.View) else x
+    if not isinstance(pad, op.Pad | op.PadV2) or (margins := margins_of(pad.paddings)) is None:
+        return None
+    if pad is x:
+        return pad, margins
+    places = _matching_axes(pad.type.shape, x.type.shape)
+    if places is None or any(any(m) for axis, m in enumerate(margins) if axis not in places):
+        return None
+    moved = {new: margins[old] for old, new in places.items()}
+    return pad, [moved.get(axis, (0, 0)) for axis in range(x.type.rank or 0)]
+
+
+def _matching_axes(before: Shape | None, after: Shape | None) -> dict[int, int] | None:
+    """Where each axis goes, in a View that only adds and drops axes of size 1."""
+    if before is None or after is None or None in before:
+        return None
+    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
+    same = [before[axis] for axis in old] == [after[axis] for axis in new]
+    return dict(zip(old, new, strict=True)) if same else None
+
+
+@rewrite(op.Conv2D, op.DepthwiseConv2D, op.Conv3D, op.MaxPool2D)
+def fuse_pad(n: Sliding) -> Node | None:
+    """Drop a Pad before a convolution or max pool where SAME padding gives the same."""
+    if n.padding is not Padding.VALID or (found := _unpadded(n.x)) is None:
+        return None
+    pad, margins = found
+    windows, padded, fill = windows_of(n), n.x.type.shape, _fill(pad)
+    if not windows or not padded or fill is None or any(margins[0] + margins[-1]):
+        return None
+    if fill > range_of(pad.x)[0] if isinstance(n, op.MaxPool2D) else fill != 0:
+        return None
+    shape = [dim.sub(size, sum(margin)) for size, margin in zip(padded, margins, strict=True)]
+    axes = zip(windows, shape[1:], margins[1:], strict=False)
+    if not all(window.is_same(size, *margin) for window, size, margin in axes):
+        return None
+    x = pad.x if pad is n.x else reshape(pad.x, shape)
+    return x and n.with_fields(x=x, padding=Padding.SAME)
+
+
+@rewrite(op.BatchToSpaceNd)
+def fuse_dilation(n: op.BatchToSpaceNd) -> Node | None:
+    """Turn a convolution between SpaceToBatchNd and BatchToSpaceNd into a dilated one."""
+    conv = n.x.x if isinstance(n.x, op.View) and read_once(n.x) else n.x
+    if not isinstance(conv, op.Conv2D | op.DepthwiseConv2D) or not read_once(conv):
+        return None
+    spread = conv.x.x if isinstance(conv.x, op.View) else conv.x
+    steps = conv.stride_h, conv.stride_w, conv.dilation_h_factor, conv.dilation_w_factor
+    if not isinstance(spread, op.SpaceToBatchNd) or conv.padding is Padding.SAME or max(steps) > 1:
+        return None
+    # With integer weights, the kernel picks a scale for each image of the batch.
+    if conv.x.type.dtype.is_float and not conv.filter.type.dtype.is_float:
+        return None
+    match spread.block_shape, n.block_shape, margins_of(spread.paddings), margins_of(n.crops):
+        case Const(ints=[*block]), Const(ints=[*same]), [*pads], [*crops] if block == same:
+            margins = (np.array(pads) - crops).tolist()
+        case _:
+            return None
+    if min(map(min, margins)) < 0:
+        return None
+    x: Node | None = spread.x
+    if x and any(map(any, margins)):
+        x = op.Pad(x, i32([[0, 0], *margins, [0, 0]]))
+    if len(block) == 2 and conv is n.x and conv.x is spread:
+        return conv.with_fields(x=x, dilation_h_factor=block[0], dilation_w_factor=block[1])
+    axis = _added_axis(spread.type.shape, conv.x.type.shape)
+    if x is None or len(block) != 1 or not axis or not _is_flat(conv, axis, n.x.type.shape):
+        return None
+    sizes = list(spread.x.type.shape or ())
+    if len(sizes) != 3:
+        return None
+    sizes[1] = dim.add(sizes[1], sum(margins[0]))
+    x = reshape(x, [*sizes[:axis], 1, *sizes[axis:]])
+    dilation = "dilation_w_factor" if axis == 1 else "dilation_h_factor"
+    return x and reshape(conv.with_fields(x=x, **{dilation: block[0]}), n.type.shape)
+
+
+def _added_axis(flat: Sequence[Dim] | None, image: Sequence[Dim] | None) -> int | None:
+    """Whether it is the height or the width that makes an image of a sequence."""
+    if flat is None or image is None or None in flat:
+        return None
+    return next((axis for axis in (1, 2) if (*flat[:axis], 1, *flat[axis:]) == image), None)
+
+
+def _is_flat(conv: Node, axis: int, flat: Shape | None) -> bool:
+    return flat is not None and (*flat[:axis], 1, *flat[axis:]) == conv.type.shape
+
+
+@rewrite(op.Slice)
+def fuse_slice_with_tconv(n: op.Slice) -> Node | None:
+    """Let a TransposeConv crop its own result, where SAME padding crops as the Slice does."""
+    conv = n.x
+    if not isinstance(conv, op.TransposeConv) or not read_once(conv):
+        return None
+    shapes = [each.type.static_shape for each in (conv.x, conv.filter, conv, n)]
+    match shapes, n.begin, conv.padding:
+        case [[*small], [*taps], [*whole], [*kept]], Const(ints=[0, *begin, 0]), Padding.VALID:
+            if (whole[0], whole[3]) != (kept[0], kept[3]):
+                return None
+        case _:
+            return None
+    for axis, stride in ((1, conv.stride_h), (2, conv.stride_w)):
+        window = Window(taps[axis], stride)
+        if window.places(whole[axis]) != small[axis] or -(-kept[axis] // stride) != small[axis]:
+            return None
+        if window.same_margin(kept[axis]) != begin[axis - 1]:
+            return None
+    return conv.with_fields(output_shape=i32(kept), padding=Padding.SAME)
