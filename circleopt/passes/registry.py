@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from circleopt.errors import UsageError, suggestion
 from circleopt.passes import fuse, layout, patterns, shapes, simplify, transposes
+from circleopt.passes.circle2circle import EDITS, FLAGS, O1, SETTINGS, UNSUPPORTED
 from circleopt.passes.entry import Entry
 from circleopt.phase import Pass
 
@@ -26,7 +29,34 @@ ENTRIES: dict[str, Entry] = {
 
 
 def find_pass(name: str) -> Pass:
+    if name in UNSUPPORTED:
+        raise UsageError(f"circle2circle's --{name} is not supported")
     if name not in ENTRIES:
-        hint = suggestion(name, ENTRIES) or "; `circleopt passes` lists them"
+        hint = suggestion(name, sorted({*ENTRIES, *FLAGS})) or "; `circleopt passes` lists them"
         raise UsageError(f"there is no pass {name!r}{hint}")
     return ENTRIES[name].implementation
+
+
+class Listing(NamedTuple):
+    name: str
+    kind: str
+    """One of default, optional, lossy, edit, setting and unsupported."""
+    flag: str | None
+    """Where circle2circle has a flag of this name, "O1" if that is in its O1, or else "yes"."""
+    description: str
+
+
+def list_passes() -> list[Listing]:
+    """Every pass and circle2circle flag: the default pipeline in its order, then the rest."""
+    rows = [
+        (name, "lossy" if lossy else "default" if default else "optional", each.__doc__ or "")
+        for name, (each, default, lossy) in ENTRIES.items()
+    ]
+    rows.sort(key=lambda row: (row[1] != "default", row[0] if row[1] != "default" else ""))
+    for kind, flags in (("edit", EDITS), ("setting", SETTINGS), ("unsupported", UNSUPPORTED)):
+        rows += [(name, kind, text) for name, text in flags.items()]
+    return [
+        Listing(name, kind, "O1" if name in O1 else "yes" if name in FLAGS else None, summary)
+        for name, kind, text in rows
+        for summary in [text.strip().partition("\n")[0]]
+    ]

@@ -2,11 +2,12 @@
 
 from circleopt.passes.entry import Entry
 from circleopt.passes.layout import forward
-from circleopt.passes.layout.optimize import optimize_layout
+from circleopt.passes.layout.optimize import convert_nchw_to_nhwc, optimize_layout
 
 ENTRIES = [
     Entry(forward.forward_transpose, default=False),
     Entry(forward.forward_transpose_op, default=False),
     Entry(forward.fuse_transpose_with_mean, default=False),
     Entry(optimize_layout),
+    Entry(convert_nchw_to_nhwc, default=False),
 ]

@@ -95,7 +95,7 @@ class _Bill:
     def table(self, stocks: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
         """For each order of the producer, what it costs to have each set of forms in stock."""
         transposes, reshapes = _copies(self.made, stocks)
-        costs = self.price * transposes + RESHAPE_PRICE * reshapes
+        costs: NDArray[np.float64] = self.price * transposes + RESHAPE_PRICE * reshapes
         if self.frozen:
             new = costs > 0
             new[0] &= [not stock <= self.written for stock in stocks]

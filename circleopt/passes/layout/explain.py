@@ -28,7 +28,8 @@ _Step = tuple[Node, list[tuple[Node, Perm]] | None]
 def _blockers(
     tensor: Node, order: Perm, steps: Callable[[Node, Perm], Iterable[_Step]]
 ) -> list[Node]:
-    pending, seen, blockers = [(tensor, order)], set(), []
+    pending, blockers = [(tensor, order)], []
+    seen: set[Node] = set()
     for each, its_order in pending:
         for node, onward in steps(each, its_order):
             if node not in seen and len(seen) < _REACH:

@@ -38,6 +38,12 @@ def optimize_layout(graph: Graph) -> bool:
     return False
 
 
+@GraphPass
+def convert_nchw_to_nhwc(graph: Graph) -> bool:
+    """The same as optimize_layout."""
+    return optimize_layout.run(graph)
+
+
 class _Draft:
     """The nodes that a plan needs, made without touching the graph."""
 
@@ -98,9 +104,9 @@ class _Draft:
         else:
             pairs = enumerate(zip(node.operands, operands, strict=True))
             self._rewired += [(node, i, x) for i, (old, x) in pairs if x and x is not old]
-        for root, result in zip(roots, new.results, strict=True):
-            if root is not None:
-                self._stock[root] = {form_of(root, made): (result, made)}
+        for given, result in zip(roots, new.results, strict=True):
+            if given is not None:
+                self._stock[given] = {form_of(given, made): (result, made)}
 
     def _result_order(self, root: Root, order: Perm) -> Perm:
         """A Reshape can put its axes of size 1 where a reader wants them."""
