@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from circleopt.errors import ModelError, UsageError, printable
+from circleopt.errors import ModelError, Problem, UsageError, printable
 from circleopt.formats.flatbuffer import reader, writer
 from circleopt.formats.flatbuffer.dialect import IDENTIFIERS, identify
 from circleopt.formats.flatbuffer.versions import required_version
@@ -22,29 +23,68 @@ from circleopt.types.blob import map_file
 Path: TypeAlias = str | os.PathLike[str]
 
 
-def load(source: Path | bytes, *, drop_unknown_fields: bool = False) -> Module:
-    """Read a model from a path or from bytes. Its content tells its format."""
+def load(
+    source: Path | bytes,
+    *,
+    drop_unknown_fields: bool = False,
+    dims: Mapping[str, int] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+) -> Module:
+    """Read a model from a path or from bytes. Its content tells its format.
+
+    `dims` gives sizes to named axes, and `input_shapes` shapes to inputs. Some ONNX operators
+    can only be imported once their sizes are fixed.
+    """
+    with _opened(source) as (data, path):
+        format = _recognize(data)
+        if format == "onnx":
+            from circleopt.formats import onnx
+
+            folder = path and os.path.dirname(os.path.abspath(path))
+            return onnx.read(data, folder, dims=dims, input_shapes=input_shapes)
+        if format == "text":
+            from circleopt.formats import text
+
+            module = text.read(data, path or "<bytes>")
+        else:
+            module = reader.read(data, format, drop_unknown_fields)
+    if dims or input_shapes:
+        raise UsageError("only ONNX takes sizes while it loads")
+    return module
+
+
+def salvage(source: Path | bytes, found: list[Problem], drop_unknown_fields: bool) -> Module:
+    """`load`, but a flatbuffer's faults go to `found`, and what has them is left out."""
+    with _opened(source) as (data, path):
+        if format := identify(data):
+            return reader.read(data, format, drop_unknown_fields, found)
+    return load(path if path and os.path.isfile(path) else bytes(data))
+
+
+@contextmanager
+def _opened(source: Path | bytes) -> Iterator[tuple[memoryview, str | None]]:
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read(memoryview(bytes(source)), None, drop_unknown_fields)
-    with blaming(source):
-        return _read(map_file(source), os.fspath(source), drop_unknown_fields)
+        yield memoryview(bytes(source)), None
+    else:
+        with blaming(source):
+            yield map_file(source), os.fspath(source)
 
 
-def _read(data: memoryview, path: str | None, drop_unknown_fields: bool) -> Module:
+def _recognize(data: memoryview) -> Format | Literal["text", "onnx"]:
     if format := identify(data):
-        return reader.read(data, format, drop_unknown_fields)
+        return format
     from circleopt.formats.impostors import unmask
 
     if cause := unmask(data):
         raise ModelError(cause)
-    from circleopt.formats import text
-
-    if text.recognizes(data):
-        return text.read(data, path or "<bytes>")
     from circleopt.formats import onnx
 
     if onnx.recognizes(data):
-        return onnx.read(data, path and os.path.dirname(os.path.abspath(path)))
+        return "onnx"
+    from circleopt.formats import text
+
+    if text.recognizes(data):
+        return "text"
     if len(data) < 8:
         raise ModelError(f"truncated: {len(data)} bytes are too few for a model")
     raise ModelError("not a Circle, TFLite, ONNX or .ctxt model")
@@ -117,27 +157,49 @@ def _lowerings(graph: Graph, format: Format) -> Iterator[tuple[Node, Node]]:
             yield node, lowered
 
 
+def require_writable(path: Path) -> None:
+    """Fail now, and not after all the work, if `save` would for the path's sake."""
+    with blaming(path):
+        if os.path.isdir(path) or not os.path.basename(path):
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if not _is_stream(path):
+            with _temporary(os.path.realpath(path)) as temporary, open(temporary, "xb"):
+                pass
+
+
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     """Write beside `path`, and take its place only once all is on the disk."""
-    if os.path.exists(path) and not os.path.isfile(
-        path
-    ):  # /dev/null, or a pipe: not to be replaced
+    require_writable(path)
+    if _is_stream(path):
         with open(path, "wb") as stream:
             stream.writelines(pieces)
         return
     path = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(path), f".circleopt-{os.urandom(6).hex()}.tmp")
-    try:
+    with _temporary(path) as temporary:
         with open(temporary, "xb") as file:
+            with suppress(OSError):  # there may be no old file, or no modes on this file system
+                os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            shutil.copymode(path, temporary)
         os.replace(temporary, path)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/null, is written to and never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+@contextmanager
+def _temporary(neighbour: str) -> Iterator[str]:
+    path = os.path.join(os.path.dirname(neighbour), f".circleopt-{os.urandom(6).hex()}.tmp")
+    try:
+        yield path
     finally:
         with suppress(OSError):
-            os.unlink(temporary)
+            os.unlink(path)
 
 
 @contextmanager

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from circleopt.errors import ModelError, warn
 from circleopt.formats.flatbuffer.dialect import STRUCT_CODES, Dialect, Field, Record
-from circleopt.limits import MAX_SHARING, SHARING_ALLOWANCE
-from circleopt.types.blob import release_mapped_pages
+from circleopt.limits import MAX_COUNTS, MAX_SHARED_TABLES, MAX_SHARING, SHARING_ALLOWANCE
+from circleopt.types.blob import CHUNK_BYTES, release_mapped_pages
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
-_U16 = struct.Struct("<H").unpack_from
-_SMALLEST_TABLE = 8  # with the offset that points at it
-_LARGE_VECTOR = 1 << 20
+_TWO_U16 = struct.Struct("<HH").unpack_from
 
 
 class _Layout(NamedTuple):
     """Where the tables that share one vtable have their fields."""
 
-    scalars: list[tuple[str, Any, int, dict[int, Any] | None]]
-    references: list[tuple[Field, int, int]]  # with the offset of a union's tag
+    unpack: Callable[[memoryview, int], tuple[Any, ...]]
+    names: list[str]
+    enums: list[tuple[str, dict[int, Any]]]
+    references: list[tuple[str, int, Field, int]]  # with the offset of a union's tag
 
 
 class Decoder:
@@ -33,8 +34,10 @@ class Decoder:
         self._drop_unknown = drop_unknown_fields
         self._layouts: dict[tuple[str, int], _Layout] = {}
         self._dropped: set[str] = set()
-        self._budget = MAX_SHARING * len(data) + SHARING_ALLOWANCE
-        self._table_budget = len(data) + SHARING_ALLOWANCE // 2
+        self._budget = len(data) + min(MAX_SHARING * len(data), 256 << 20) + SHARING_ALLOWANCE
+        self._listed: set[int] = set()  # where the tables lie that vectors have pointed at
+        self._listings = 0
+        self._passed_bytes = 0
 
     def model(self) -> Record:
         try:
@@ -48,30 +51,28 @@ class Decoder:
         data = self._data
         vtable = position - _I32(data, position)[0]
         layout = self._layouts.get((table, vtable)) or self._layout(table, vtable)
-        self._table_budget -= _SMALLEST_TABLE
-        if self._table_budget < 0 or self._budget < 0:
-            raise ModelError("it points at the same tables or vectors too many times to be read")
-        record: Record = {}
-        for name, unpack, offset, members in layout.scalars:
-            value = unpack(data, position + offset)[0]
-            if members is None:
-                record[name] = value
-            elif value in members:
-                record[name] = members[value]
-            else:
-                raise ModelError(f"{table}.{name} has the unknown value {value}")
-        for field, offset, tag_offset in layout.references:
-            target = position + offset + _U32(data, position + offset)[0]
+        record = dict(zip(layout.names, layout.unpack(data, position), strict=False))
+        for name, members in layout.enums:
+            if record[name] not in members:
+                raise ModelError(f"{table}.{name} has the unknown value {record[name]}")
+            record[name] = members[record[name]]
+        for name, offset, field, tag_offset in layout.references:
+            target = position + offset + record[name]
             if field.vector or field.kind == "string":
-                record[field.name] = self._vector(field, target)
+                record[name] = self._vector(field, target)
             elif field.kind != "union":
-                record[field.name] = self._table(field.kind, target)
-            elif tag := tag_offset and data[position + tag_offset]:
-                if member := self._dialect.members(field.enum).get(tag):
-                    record[field.name] = {"table": member, **self._table(member, target)}
-                else:
-                    self._unknown(f"{table} slot {field.slot} holds unknown table number {tag}")
+                record[name] = self._table(field.kind, target)
+            elif member := self._member(table, field, tag_offset and data[position + tag_offset]):
+                record[name] = {"table": member, **self._table(member, target)}
+            else:
+                del record[name]
         return record
+
+    def _member(self, table: str, union: Field, tag: int) -> str | None:
+        member = self._dialect.members(union.enum).get(tag) if tag else None
+        if tag and not member:
+            self._unknown(f"table {table} has the unknown table number {tag} in slot {union.slot}")
+        return member
 
     def _vector(self, field: Field, position: int) -> Any:
         data, kind = self._data, field.kind
@@ -79,39 +80,69 @@ class Decoder:
         start = position + 4
         if start + count > len(data):
             raise IndexError
-        if kind == "u8":
-            if count > _LARGE_VECTOR:
+        if field.name == "data":
+            # Reading a length maps the pages around it, which small buffers would let pile up.
+            self._passed_bytes += count
+            if self._passed_bytes > CHUNK_BYTES:
+                self._passed_bytes = 0
                 release_mapped_pages()
-            self._budget -= 0 if field.name == "data" else count
             return data[start : start + count]
-        self._budget -= count
+        self._budget -= count if kind in ("string", "u8") else 4 * count
+        if self._budget < 0:
+            raise ModelError("it points at the same vectors too many times to be read")
         if kind == "string":
             return str(data[start : start + count], "utf-8", "surrogateescape")
+        if kind == "u8":
+            return data[start : start + count]
+        if count > MAX_COUNTS.get(field.name, count):
+            raise ModelError(f"{count} {field.name} are past the limit of {MAX_COUNTS[field.name]}")
         values = struct.unpack_from(f"<{count}{STRUCT_CODES.get(kind, 'I')}", data, start)
         if kind in STRUCT_CODES:
             return values
-        return tuple([self._table(kind, start + 4 * i + step) for i, step in enumerate(values)])
+        positions = [start + 4 * i + step for i, step in enumerate(values)]
+        self._listed.update(positions)
+        self._listings += count
+        if self._listings - len(self._listed) > MAX_SHARED_TABLES:
+            raise ModelError(
+                f"it points at the same tables again and again, past the limit of "
+                f"{MAX_SHARED_TABLES} times"
+            )
+        return tuple([self._table(kind, position) for position in positions])
 
     def _layout(self, table: str, vtable: int) -> _Layout:
         if vtable < 0:
             raise IndexError
-        count = max(_U16(self._data, vtable)[0] // 2 - 2, 0)
-        self._budget -= count
-        stored = struct.unpack_from(f"<{count}H", self._data, vtable + 4)
+        vtable_size, table_size = _TWO_U16(self._data, vtable)
+        self._budget -= vtable_size
+        if self._budget < 0:
+            raise ModelError("it points at the same vtables too many times to be read")
+        stored = struct.unpack_from(f"<{max(vtable_size // 2 - 2, 0)}H", self._data, vtable + 4)
         offsets = {slot: offset for slot, offset in enumerate(stored) if offset}
-        layout = _Layout([], [])
+        present = []
         for field in self._dialect.fields(table).values():
             tag_offset = offsets.pop(field.slot - 1, 0) if field.kind == "union" else 0
-            if not (offset := offsets.pop(field.slot, 0)):
-                continue
-            if field.vector or field.kind not in STRUCT_CODES:
-                layout.references.append((field, offset, tag_offset))
-            else:
-                unpack = struct.Struct("<" + STRUCT_CODES[field.kind]).unpack_from
-                members = self._dialect.members(field.enum) if field.enum else None
-                layout.scalars.append((field.name, unpack, offset, members))
+            if offset := offsets.pop(field.slot, 0):
+                present.append((offset, field, tag_offset))
         if offsets:
             self._unknown(f"table {table} has an unknown field in slot {min(offsets)}")
+        present.sort(key=lambda entry: entry[0])
+        # Up to Circle 0.4 the seeds had 32 bits, and only their spacing tells.
+        narrow = table == "RandomOptions" and any(
+            table_size - offset < 8 or offset + 4 in stored for offset, _, _ in present
+        )
+        codes, enums, references = "<", [], []
+        for offset, field, tag_offset in present:
+            if (gap := offset - struct.calcsize(codes)) < 0:
+                raise ModelError(f"corrupt: the fields of a table {table} overlap")
+            if field.default is None:
+                codes += f"{gap}xI"
+                references.append((field.name, offset, field, tag_offset))
+                continue
+            codes += f"{gap}x{'i' if narrow else STRUCT_CODES[field.kind]}"
+            if field.enum:
+                enums.append((field.name, self._dialect.members(field.enum)))
+        names = [field.name for _, field, _ in present]
+        layout = _Layout(struct.Struct(codes).unpack_from, names, enums, references)
         self._layouts[table, vtable] = layout
         return layout
 

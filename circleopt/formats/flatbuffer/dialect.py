@@ -15,6 +15,7 @@ Record: TypeAlias = dict[str, Any]
 
 IDENTIFIERS: dict[Format, bytes] = {"circle": b"CIR0", "tflite": b"TFL3"}
 TITLES: dict[Format, str] = {"circle": "Circle", "tflite": "TFLite"}
+USUAL_VERSIONS: dict[Format, int] = {"circle": 0, "tflite": 3}
 STRUCT_CODES = {
     "bool": "?", "i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I",
     "i64": "q", "u64": "Q", "f32": "f", "f64": "d",
@@ -27,7 +28,7 @@ class Field(NamedTuple):
     kind: str  # a scalar, "string", a table's name, or "union"
     vector: bool
     enum: str | None  # for a union, the enum of its members
-    default: Any
+    default: Any  # None for all but scalars
 
 
 class Dialect:

@@ -1,22 +1,24 @@
-"""Records to flatbuffer bytes."""
+"""Records to flatbuffer bytes.
+
+Tables are written front to back, each before what it points at, with one `struct` call for all
+that have the same fields. That is several times as fast as the flatbuffers package's Builder.
+"""
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from flatbuffers import Builder
 
 from circleopt.errors import ModelError
 from circleopt.formats.flatbuffer.dialect import IDENTIFIERS, STRUCT_CODES, Dialect, Field, Record
 
 ALIGNMENT = 16
+MAX_SIZE = (1 << 31) - 1
 
-_PREPEND = {
-    "bool": Builder.PrependBool, "i8": Builder.PrependInt8, "u8": Builder.PrependUint8,
-    "i32": Builder.PrependInt32, "u32": Builder.PrependUint32, "i64": Builder.PrependInt64,
-    "u64": Builder.PrependUint64, "f32": Builder.PrependFloat32,
-}  # fmt: skip
+_U32 = struct.Struct("<I")
+_PADDING = [bytes(count) for count in range(ALIGNMENT + 1)]
+_UNFIT = (TypeError, ValueError, OverflowError, AttributeError, struct.error)
 
 
 class Following(NamedTuple):
@@ -25,50 +27,100 @@ class Following(NamedTuple):
     distance: int
 
 
+class _Layout(NamedTuple):
+    """How the tables that store one set of fields are written."""
+
+    vtable: int
+    wide: bool  # it starts with fields of 8 bytes
+    pack: Callable[..., bytes]
+    names: list[str]
+    references: list[tuple[Field, int]]
+
+
 def encode(model: Record, dialect: Dialect) -> bytes:
     """The tables of a model; their size is a multiple of ALIGNMENT."""
     encoder = _Encoder(dialect)
-    root = encoder.table("Model", model)
-    encoder.builder.Prep(ALIGNMENT, 0)
-    encoder.builder.Finish(root, IDENTIFIERS[dialect.format])
-    return bytes(encoder.builder.Output())
+    data = encoder.data
+    _U32.pack_into(data, 0, encoder.table("Model", model))
+    data += _PADDING[-len(data) % ALIGNMENT]
+    for position, distance in encoder.following:
+        if len(data) + distance > MAX_SIZE:
+            raise ModelError("its tables and small constants are past a flatbuffer's 2 GiB")
+        _U32.pack_into(data, position, len(data) + distance - position)
+    return bytes(data)
 
 
 class _Encoder:
+    """The length of `data` is a multiple of 4 between calls."""
+
     def __init__(self, dialect: Dialect) -> None:
-        self.builder = Builder(1 << 16)
+        self.data = bytearray(bytes(4) + IDENTIFIERS[dialect.format])
+        self.following: list[tuple[int, int]] = []
         self._dialect = dialect
+        self._layouts: dict[tuple[str, ...], _Layout] = {}
+        self._vtables: dict[bytes, int] = {}
 
     def table(self, table: str, record: Record) -> int:
-        builder, fields = self.builder, self._dialect.fields(table)
-        entries: list[tuple[int, Any, Any]] = []
+        data, fields = self.data, self._dialect.fields(table)
+        stored: Record = {}
         for name, value in record.items():
             if value is None or name == "table":
                 continue
             if (field := fields.get(name)) is None:
                 raise ModelError(f"{self._dialect.title} cannot hold {table}.{name}")
-            if field.kind == "union":
-                entries.append((field.slot - 1, _PREPEND["u8"], self._code(field, value["table"])))
-                child = self.table(value["table"], value)
-            elif field.vector or field.kind == "string":
-                child = self._vector(field, value)
-            elif field.kind not in STRUCT_CODES:
-                child = self.table(field.kind, value)
-            else:
-                if value != field.default or str(value) == "-0.0":
-                    number = self._code(field, value) if field.enum else value
-                    entries.append((field.slot, _PREPEND[field.kind], number))
+            if field.default is None:  # an offset, filled in below
+                stored[name] = 0
+                if field.kind == "union":
+                    stored[name + "_type"] = self._code(field, value["table"])
+            elif value != field.default or (field.kind == "f32" and str(value) == "-0.0"):
+                stored[name] = self._code(field, value) if field.enum else value
+        layout = self._layouts.get((table, *stored)) or self._layout(table, stored)
+        if layout.wide and not len(data) & 4:
+            data += _PADDING[4]
+        position = len(data)
+        try:
+            data += layout.pack(position - layout.vtable, *[stored[n] for n in layout.names])
+        except _UNFIT:
+            raise ModelError(f"{table} cannot hold {stored!r:.200}") from None
+        for field, offset in layout.references:
+            value, offset = record[field.name], position + offset
+            if isinstance(value, Following):
+                self.following.append((offset, value.distance))
                 continue
-            entries.append((field.slot, Builder.PrependUOffsetTRelative, child))
-        builder.StartObject(2 * len(fields))
-        for slot, prepend, value in sorted(entries):
-            try:
-                prepend(builder, value)
-            except (TypeError, struct.error):
-                name = next(field.name for field in fields.values() if field.slot == slot)
-                raise ModelError(f"{table}.{name} cannot be {value!r}") from None
-            builder.Slot(slot)
-        return int(builder.EndObject())
+            if field.vector or field.kind == "string":
+                child = self._vector(field, value)
+            else:
+                child = self.table(value["table"] if field.kind == "union" else field.kind, value)
+            _U32.pack_into(data, offset, child - offset)
+        return position
+
+    def _layout(self, table: str, stored: Record) -> _Layout:
+        fields = self._dialect.fields(table)
+        entries = []
+        for name in stored:
+            if (field := fields.get(name)) is None:
+                entries.append((fields[name.removesuffix("_type")].slot - 1, name, "B"))
+            else:
+                code = "I" if field.default is None else STRUCT_CODES[field.kind]
+                entries.append((field.slot, name, code))
+        entries.sort(key=lambda entry: (-struct.calcsize(entry[2]), entry[0]))
+        offsets = [0] * (max((slot for slot, _, _ in entries), default=-1) + 1)
+        codes, references = "<i", []
+        for slot, name, code in entries:
+            offsets[slot] = struct.calcsize(codes)
+            codes += code
+            if name in fields and fields[name].default is None:
+                references.append((fields[name], offsets[slot]))
+        body = struct.Struct(codes + "x" * (-struct.calcsize(codes) % 4))
+        vtable = struct.pack(f"<{len(offsets) + 2}H", 2 * len(offsets) + 4, body.size, *offsets)
+        if vtable not in self._vtables:
+            self._vtables[vtable] = len(self.data)
+            self.data += vtable + _PADDING[len(vtable) % 4]
+        wide = bool(entries) and struct.calcsize(entries[0][2]) == 8
+        names = [name for _, name, _ in entries]
+        layout = _Layout(self._vtables[vtable], wide, body.pack, names, references)
+        self._layouts[table, *stored] = layout
+        return layout
 
     def _code(self, field: Field, member: Any) -> int:
         name = getattr(member, "name", member)
@@ -77,24 +129,29 @@ class _Encoder:
         return code
 
     def _vector(self, field: Field, value: Any) -> int:
-        builder = self.builder
-        if isinstance(value, Following):
-            return -value.distance  # the builder counts back from the end of its buffer
-        if field.kind == "string":
-            return int(builder.CreateString(value.encode("utf-8", "surrogateescape")))
-        code = STRUCT_CODES.get(field.kind)
-        if code is None:
-            children = [self.table(field.kind, record) for record in value]
-            builder.StartVector(4, len(children), 4)
-            for child in reversed(children):
-                builder.PrependUOffsetTRelative(child)
-            return int(builder.EndVector())
+        data, kind = self.data, field.kind
+        position = len(data)
         try:
-            packed = bytes(value) if code == "B" else struct.pack(f"<{len(value)}{code}", *value)
-        except (TypeError, ValueError, OverflowError, struct.error):
+            if kind == "i32":
+                data += struct.pack(f"<I{len(value)}i", len(value), *value)
+                return position
+            if kind == "string":
+                text = value.encode("utf-8", "surrogateescape")
+                data += _U32.pack(len(text)) + text + _PADDING[4 - len(text) % 4]
+                return position
+            if code := STRUCT_CODES.get(kind):
+                packed = (
+                    bytes(value) if code == "B" else struct.pack(f"<{len(value)}{code}", *value)
+                )
+                alignment = ALIGNMENT if code == "B" else struct.calcsize(code)
+                data += _PADDING[-(position + 4) % alignment]
+                position = len(data)
+                data += _U32.pack(len(value)) + packed + _PADDING[-len(packed) % 4]
+                return position
+        except _UNFIT:
             raise ModelError(f"{field.name} cannot be {value!r:.80}") from None
-        size = struct.calcsize(code)
-        builder.StartVector(size, len(value), ALIGNMENT if code == "B" else size)
-        builder.head -= len(packed)
-        builder.Bytes[builder.head : builder.head + len(packed)] = packed
-        return int(builder.EndVector())
+        start = position + 4
+        data += bytes(4 + 4 * len(value))
+        steps = [self.table(kind, record) - start - 4 * i for i, record in enumerate(value)]
+        struct.pack_into(f"<{len(steps) + 1}I", data, position, len(steps), *steps)
+        return position

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from functools import cache
 from typing import Any
 
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, Problem, warn
 from circleopt.formats.flatbuffer import own_metadata, tail
 from circleopt.formats.flatbuffer.audit import (
     Audit,
@@ -15,9 +15,9 @@ from circleopt.formats.flatbuffer.audit import (
     stored_options,
 )
 from circleopt.formats.flatbuffer.decode import Decoder
-from circleopt.formats.flatbuffer.dialect import Record, dialect
+from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Dialect, Record, dialect
 from circleopt.formats.flatbuffer.indexed import INDEXES_OPERATORS, INDEXES_TENSORS
-from circleopt.formats.flatbuffer.tensors import habits_of, read_type, tensor_extras
+from circleopt.formats.flatbuffer.tensors import habits_of, plain_key, read_type, tensor_extras
 from circleopt.graph import Graph
 from circleopt.module import Format, Metadata, Module, Signature
 from circleopt.nodes import (
@@ -33,16 +33,24 @@ from circleopt.nodes import (
     Scratch,
     Variable,
 )
-from circleopt.types import Blob, StoredTensor
-
-MAX_PROBLEMS = 1000
-USUAL_VERSIONS: dict[Format, int] = {"circle": 0, "tflite": 3}
+from circleopt.types import Blob, StoredTensor, Type
 
 
-def read(data: memoryview, format: Format, drop_unknown_fields: bool = False) -> Module:
+def read(
+    data: memoryview,
+    format: Format,
+    drop_unknown_fields: bool = False,
+    found: list[Problem] | None = None,
+) -> Module:
+    """With a list for them in `found`, faults raise no error, and what has them is cut out."""
     model = Decoder(data, dialect(format), drop_unknown_fields).model()
-    if problems := list(islice(Audit(model, dialect(format), len(data)).problems(), MAX_PROBLEMS)):
-        raise ModelError.of(*problems)
+    audit = Audit(model, dialect(format), len(data), strict=found is not None)
+    if found is not None:
+        found += audit.problems()
+    elif problems := list(audit.problems()):
+        if faults := [problem for problem in problems if not problem.warning]:
+            raise ModelError.of(*faults)
+        warn(f"{ModelError.of(*problems)}; sorted")
     return _Reader(model, data, format).module()
 
 
@@ -57,6 +65,8 @@ class _Reader:
         ]
         self.metadata_names = {entry.name for entry in self.metadata}
         self.habits = habits_of(model)
+        self.types: dict[object, tuple[Type, Record]] = {}
+        self.external = {e.get("id", 0): e for e in model.get("external_buffers", ())}
         self.opcodes = [
             (operator_class(c, self.dialect), c) for c in model.get("operator_codes", ())
         ]
@@ -143,10 +153,6 @@ class _GraphReader:
             attributes=self.note.attributes,
             keep=[*made.values(), *leaves],
         )
-        if list(made) != sorted(made):  # out of order in the file, which `check` reports
-            graph.extras["misplaced"] = tuple(
-                place for place, index in enumerate(made) if index > place
-            )
         for key, default in (("data_format", 0), ("debug_metadata_index", -1)):
             if record.get(key, default) != default:
                 graph.extras[key] = record[key]
@@ -192,12 +198,13 @@ class _GraphReader:
             extras["custom_options"] = custom
         if cls is Opaque:
             fields["builtin_code"] = builtin_code(opcode, self.file.dialect)
-        if issubclass(cls, Foreign):
-            fields["result_count"] = len(outputs)
         if not issubclass(cls, Multiple):
             fields.update(self._fields(outputs[0], constant=False))
             extras.update(fields["extras"])
-        node = cls.from_operands(operands, **{**fields, "extras": extras})
+        elif issubclass(cls, Foreign):
+            fields["result_count"] = len(outputs)
+        fields["extras"] = extras
+        node = cls.from_operands(operands, **fields)
         if isinstance(node, Multiple):
             for out, tensor in zip(node.make_results(len(outputs)), outputs, strict=True):
                 vars(out).update(
@@ -211,15 +218,10 @@ class _GraphReader:
         return node
 
     def _options(self, cls: type[Node], stored: Record) -> Record:
-        if cls.options_table not in self.file.dialect.tables:
+        if not self.file.dialect.tables.get(cls.options_table):
             return {}
-        # A runtime takes a table of another kind for none at all, and zeroes every option.
         present = stored.get("table") == cls.options_table
-        options = {
-            name: field.default if present or not field.default else type(field.default)(0)
-            for name, field in self.file.dialect.fields(cls.options_table).items()
-            if field.default is not None and (present or field.enum is None)
-        }
+        options = _default_options(self.file.dialect, cls.options_table, present).copy()
         if present:
             options.update(_owned(stored))
             del options["table"]
@@ -285,21 +287,39 @@ class _GraphReader:
         self, index: int, constant: bool, ranked: bool = True, details: bool = True
     ) -> Record:
         tensor, file = self.tensors[index], self.file
-        type = read_type(tensor, constant, ranked, self._stored_tensor if details else None)
-        type = self.note.with_axis_names(index, tensor.get("name", ""), type)
-        extras = tensor_extras(tensor, type, file.habits)
-        if (blob := self._data(index)) and blob.size:
+        name = tensor.get("name", "")
+        key = plain_key(tensor)
+        if not key or (known := file.types.get((key, constant, ranked))) is None:
+            type = read_type(tensor, constant, ranked, self._stored_tensor if details else None)
+            known = file.types[key, constant, ranked] = (
+                type,
+                tensor_extras(tensor, type, file.habits),
+            )
+        type, extras = known[0], known[1].copy()
+        if self.note.axes:
+            type = self.note.with_axis_names(index, name, type)
+        if (buffer := tensor.get("buffer")) and (blob := file.blobs[buffer]) and blob.size:
             if not constant:
                 extras["data"] = blob
-            if file.buffers[tensor["buffer"]].get("offset", 0) > 1:
+            if file.buffers[buffer].get("offset", 0) > 1:
                 extras["offset"] = True
         if external := tensor.get("external_buffer"):
-            entry = next(e for e in file.model["external_buffers"] if e.get("id") == external)
+            entry = file.external[external]
             group = file.model["external_buffer_groups"][entry.get("group", 0)]
             extras["external"] = {**entry, "group": group.get("name", "")}
         if self.keeps_tensor_slots:
             extras["tensor_slot"] = index
-        return {"name": tensor.get("name", ""), "type": type, "extras": extras}
+        return {"name": name, "type": type, "extras": extras}
+
+
+@cache
+def _default_options(dialect: Dialect, table: str, present: bool) -> Record:
+    """A runtime takes a table of another kind for none at all, and zeroes every option."""
+    return {
+        name: field.default if present or not field.default else type(field.default)(0)
+        for name, field in dialect.fields(table).items()
+        if field.default is not None and (present or field.enum is None)
+    }
 
 
 def _owned(record: Record) -> Record:

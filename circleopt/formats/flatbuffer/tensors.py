@@ -10,6 +10,12 @@ from circleopt.types import DType, Quantization, StoredTensor, Type, dim
 
 TENSOR_REFERENCES = ("scales", "zero_points")
 _VERBATIM = ("is_variable", "sparsity", "compression_type", "variant_tensors")
+_LOOSE = ("min", "max", "zero_point", "quantized_dimension")
+TENSOR_EXTRAS = frozenset((*_VERBATIM, *_LOOSE, "stored_shape", "has_rank", "quantization_table"))
+"""The extras that `tensor_record` reads."""
+_PLAIN_FIELDS = frozenset(
+    ("name", "buffer", "type", "shape", "shape_signature", "has_rank", "quantization")
+)
 
 # Things that mean nothing, but that each converter does its own way. The module remembers
 # the ways of most of its tensors; a tensor notes where it differs.
@@ -24,6 +30,15 @@ def habits_of(model: Record) -> tuple[str, ...]:
     tensors = [tensor for graph in model["subgraphs"] for tensor in graph.get("tensors", ())]
     plain = [t for t in tensors if -1 not in t.get("shape_signature", ())]
     return tuple(name for name, has in _HABITS.items() if 2 * sum(map(has, plain)) > len(plain))
+
+
+def plain_key(tensor: Record) -> tuple[object, ...] | None:
+    """Equal for tensors that have the same type and extras; None for one that is not plain."""
+    get = tensor.get
+    if not tensor.keys() <= _PLAIN_FIELDS or get("quantization") or not get("name"):
+        return None
+    shapes = get("shape"), get("shape_signature")
+    return shapes, get("type"), get("has_rank"), "quantization" in tensor
 
 
 def read_type(
@@ -61,11 +76,7 @@ def tensor_extras(tensor: Record, type: Type, habits: Sequence[str]) -> Record:
     extras = {key: _plain(tensor[key]) for key in _VERBATIM if tensor.get(key)}
     table = tensor.get("quantization", {})
     if table:
-        loose = (
-            ("min", "max")
-            if type.quantization
-            else ("min", "max", "zero_point", "quantized_dimension")
-        )
+        loose = ("min", "max") if type.quantization else _LOOSE
         extras.update({key: table[key] for key in loose if table.get(key)})
     if not tensor.get("name"):
         extras["unnamed"] = True
@@ -81,21 +92,16 @@ def tensor_extras(tensor: Record, type: Type, habits: Sequence[str]) -> Record:
 
 
 def tensor_record(
-    name: str,
     type: Type,
     extras: Mapping[str, Any],
     habits: Sequence[str],
     axis_sizes: Mapping[str, int],
 ) -> Record:
-    """Everything but the tensor's references to buffers and to other tensors."""
+    """Everything but the tensor's name, and its references to buffers and to other tensors."""
     record = {key: extras[key] for key in _VERBATIM if key in extras}
-    record.update(
-        _shape_fields(type, extras, habits, axis_sizes), name=name or None, type=type.dtype
-    )
+    record.update(_shape_fields(type, extras, habits, axis_sizes), type=type.dtype)
     record["has_rank"] = extras.get("has_rank", "has_rank" in habits and type.shape is not None)
-    table = {
-        k: extras[k] for k in ("min", "max", "zero_point", "quantized_dimension") if k in extras
-    }
+    table = {key: extras[key] for key in _LOOSE if key in extras}
     if quantization := type.quantization:
         table["scale"] = quantization.scales or None
         table["zero_point"] = quantization.zero_points or None

@@ -9,10 +9,9 @@ from typing import Any
 
 from circleopt.errors import ModelError
 from circleopt.formats.flatbuffer import indexed, own_metadata, tail
-from circleopt.formats.flatbuffer.dialect import Record, dialect
+from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Record, dialect
 from circleopt.formats.flatbuffer.encode import ALIGNMENT, Following, encode
-from circleopt.formats.flatbuffer.reader import USUAL_VERSIONS
-from circleopt.formats.flatbuffer.tensors import TENSOR_REFERENCES, tensor_record
+from circleopt.formats.flatbuffer.tensors import TENSOR_EXTRAS, TENSOR_REFERENCES, tensor_record
 from circleopt.formats.flatbuffer.versions import required_version
 from circleopt.graph import Graph
 from circleopt.module import Metadata, Module
@@ -21,6 +20,10 @@ from circleopt.types import Blob, DType, Expr, StoredTensor
 
 MAX_INLINE_BYTES = (1 << 31) - (128 << 20)  # a flatbuffer ends at 2 GiB; the rest is for tables
 SMALL_BUFFER_BYTES = 1024  # stays inline even so: runtimes read shapes and axes while parsing
+_WITH_DATA = (Const, Encoded, StoredTensor)
+_OPERATOR_EXTRAS = (
+    "custom_options", "custom_options_format", "mutating_variable_inputs", "debug_metadata_index",
+)  # fmt: skip
 
 
 def write(module: Module) -> Iterator[bytes | memoryview]:
@@ -55,6 +58,7 @@ class _Writer:
             self.buffers.append((blob if blob.size else None, False))
             self.buffer_indices[blob] = index
         self.opcodes: dict[tuple[int, str | None, int], int] = {}
+        self.new_operators: set[tuple[str, int]] = set()
         self.graph_indices = {graph: index for index, graph in enumerate(module.graphs)}
         self.external: dict[int, Mapping[str, Any]] = {}
         self.placed_later: list[tuple[Record, Node]] = []
@@ -84,6 +88,11 @@ class _Writer:
         module = self.module
         graphs = [_GraphWriter(self, graph) for graph in module.graphs]
         metadata = list(indexed.updated(module.metadata, [graph.renumbering for graph in graphs]))
+        for index, entry in enumerate(metadata):
+            if entry.name == "min_runtime_version" and self.new_operators:
+                from circleopt.formats.flatbuffer.releases import raised
+
+                metadata[index] = raised(entry, self.new_operators)
         metadata += own_metadata.write([graph.note for graph in graphs])
         if not any(outside for _, outside in self.buffers):
             metadata = [entry for entry in metadata if entry.name != "buffer_location"]
@@ -166,6 +175,7 @@ class _GraphWriter:
         self.habits = file.module.extras.get("habits", ())
         self.axis_sizes = _axis_sizes(graph)
         self.note = own_metadata.Note(graph.attributes, {})
+        self.plain_records: dict[object, tuple[Record, bool]] = {}
         order = graph.ordered()
         operators = [node for node in order if node.code]
         described = self._number_tensors(order)
@@ -201,10 +211,11 @@ class _GraphWriter:
             if node is not None:
                 found[id(node)] = node
         for node in order:
-            details = (node.type.quantization and node.type.quantization.details) or {}
-            for stored in (*node.extras.get("intermediates", ()), *details.values()):
-                if isinstance(stored, StoredTensor):
-                    found[id(stored)] = stored
+            details = node.type.quantization and node.type.quantization.details
+            if details or "intermediates" in node.extras:
+                for stored in (*node.extras.get("intermediates", ()), *(details or {}).values()):
+                    if isinstance(stored, StoredTensor):
+                        found[id(stored)] = stored
         described = list(found.values())
         if all("tensor_slot" in subject.extras for subject in described):
             described.sort(key=lambda subject: subject.extras["tensor_slot"])
@@ -216,24 +227,26 @@ class _GraphWriter:
 
     def _tensor(self, subject: Node | StoredTensor, index: int, output: Output | None) -> Record:
         name, type, extras = subject.name, subject.type, subject.extras
-        data = (
-            subject.data
-            if isinstance(subject, Const | Encoded | StoredTensor)
-            else extras.get("data")
-        )
+        data = subject.data if isinstance(subject, _WITH_DATA) else extras.get("data")
         if output is not None and subject not in self.graph.inputs:
             name = output.name or name
             if output.type.dtype is not DType.NONE and (data is None or output.type.static_shape):
                 type, extras = output.type, {**extras, "stored_shape": None, **output.extras}
         if not name and not isinstance(subject, StoredTensor) and "unnamed" not in extras:
             name = f"{builtins.type(subject).__name__.lower()}_{index}"
-        record = tensor_record(name, type, extras, self.habits, self.axis_sizes)
-        record["buffer"] = self.file.buffer(data, extras.get("offset", False))
-        self.note.add(index, name, type)
-        if details := record.get("quantization", {}).get("details"):
-            for key in TENSOR_REFERENCES:
-                if key in details:
-                    details[key] = self.stored_indices.get(id(details[key]), -1)
+        plain = type.quantization is None and TENSOR_EXTRAS.isdisjoint(extras)
+        key = (type.dtype, type.shape) if plain else None
+        if key is None or (known := self.plain_records.get(key)) is None:
+            record = tensor_record(type, extras, self.habits, self.axis_sizes)
+            known = self.plain_records[key] = record, type.static_shape is None
+        buffer = self.file.buffer(data, "offset" in extras) if data else None
+        record = {**known[0], "name": name or None, "buffer": buffer}
+        if known[1]:
+            self.note.add(index, name, type)
+        if type.quantization and (details := record["quantization"]["details"]):
+            for field in TENSOR_REFERENCES:
+                if field in details:
+                    details[field] = self.stored_indices.get(id(details[field]), -1)
         if external := extras.get("external"):
             self.file.external[external["id"]] = external
             record["external_buffer"] = external["id"]
@@ -247,24 +260,26 @@ class _GraphWriter:
             raise ModelError.of(
                 self.graph.problem(node, f"{file.dialect.title} has no such operator")
             )
-        version = extras["version"] if "version" in extras else required_version(node)
+        if (version := extras.get("version")) is None:
+            version = required_version(node)
+            file.new_operators.add((node.code, version))
         opcode = code, node.custom_code if isinstance(node, Custom) else None, version
         inputs = [self.indices[operand] for operand in node.operands]
         least = extras.get("operand_count", node.stored_operands)
         while len(inputs) > least and inputs[-1] < 0 and not node.variadic:
             inputs.pop()
-        record = {
+        record: Record = {
             "opcode_index": file.opcodes.setdefault(opcode, len(file.opcodes)),
             "inputs": inputs,
             "outputs": [self.indices[result] for result in node.results],
-            "custom_options": node.custom_options
-            if isinstance(node, Custom)
-            else extras.get("custom_options"),
-            "intermediates": [self.stored_indices[id(s)] for s in extras.get("intermediates", ())]
-            or None,
         }
-        for key in ("mutating_variable_inputs", "custom_options_format", "debug_metadata_index"):
-            record[key] = extras.get(key)
+        for key in _OPERATOR_EXTRAS:
+            if key in extras:
+                record[key] = extras[key]
+        if isinstance(node, Custom):
+            record["custom_options"] = node.custom_options
+        if "intermediates" in extras:
+            record["intermediates"] = [self.stored_indices[id(s)] for s in extras["intermediates"]]
         if options := extras["options"] if "options" in extras else self._options(node):
             second = options["table"] in file.dialect.enums["BuiltinOptions2"]
             record["builtin_options2" if second else "builtin_options"] = options
@@ -276,8 +291,7 @@ class _GraphWriter:
         if node.options_table not in self.file.dialect.tables:
             return {}
         options = {"table": node.options_table, **node.stored_options()}
-        for own in ("result_count", "custom_code", "custom_options", "builtin_code"):
-            options.pop(own, None)
+        options.pop("result_count", None)
         indices = self.file.graph_indices
         for name in node.subgraph_options:
             callee = getattr(node, name)

@@ -1,0 +1,34 @@
+"""`circleopt check MODEL`."""
+
+from __future__ import annotations
+
+import json
+
+import click
+
+
+@click.command("check")
+@click.argument("model", type=click.Path(readable=False))
+@click.option("--target", metavar="T", help="Also list the operators that this device rejects.")
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict for programs.")
+@click.option("--drop-unknown-fields", is_flag=True, help="Skip fields newer than our schemas.")
+def command(model: str, target: str | None, as_json: bool, drop_unknown_fields: bool) -> int:
+    """List every structural fault of a model.
+
+    Exits with 1 if there is one, and with 2 if MODEL is no model at all.
+    """
+    from circleopt.errors import printable
+    from circleopt.report.check import examine
+
+    _, findings = examine(model, target, drop_unknown_fields)
+    for warning in findings.warnings:
+        click.echo(f"warning: {printable(str(warning))}", err=True)
+    if as_json:
+        click.echo(json.dumps(findings.as_json(), indent=2))
+        return 0 if findings.ok else 1
+    for problem in findings.problems:
+        click.echo(printable(str(problem)))
+    counts = {"problem": len(findings.problems), "warning": len(findings.warnings)}
+    tally = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
+    click.echo(f"{printable(model)}: {', '.join(['ok'] * findings.ok + tally)}")
+    return 0 if findings.ok else 1

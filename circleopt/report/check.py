@@ -1,0 +1,81 @@
+"""All that is wrong with a model, and all that a target would reject."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from circleopt import files, validate
+from circleopt.errors import Problem, ShapeError
+from circleopt.module import Module
+
+if TYPE_CHECKING:
+    from circleopt.targets import Target
+
+
+class Findings(NamedTuple):
+    faults: list[Problem]
+    rejections: list[Problem]
+    """The operators that the target cannot run."""
+    warnings: list[Problem]
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self.faults + self.rejections
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def as_json(self) -> dict[str, Any]:
+        fields = ("subgraph", "operator", "op", "name")
+        problems = [
+            {**{field: getattr(problem, field) for field in fields}, "reasons": [*problem.reasons]}
+            for problem in self.problems
+        ]
+        return {"ok": self.ok, "problems": problems}
+
+
+def check(
+    model: Module | files.Path | bytes,
+    *,
+    target: Target | str | None = None,
+    drop_unknown_fields: bool = False,
+) -> Findings:
+    """List a model's structural faults and, given a `target`, what that device would reject.
+
+    A file may have faults that `load` refuses; only one that is no model at all raises.
+    """
+    return examine(model, target, drop_unknown_fields)[1]
+
+
+def examine(
+    model: Module | files.Path | bytes, target: Target | str | None, drop_unknown_fields: bool
+) -> tuple[Module | None, Findings]:
+    """`check`, and the module that it looked at."""
+    if isinstance(target, str):
+        from circleopt.targets import find_target
+
+        target = find_target(target)
+    found: list[Problem] = []
+    try:
+        module = (
+            model if isinstance(model, Module) else files.salvage(model, found, drop_unknown_fields)
+        )
+    except ShapeError as error:  # text is typed while it is read
+        return None, Findings([*error.problems], [], [])
+    whole = all(problem.warning for problem in found)
+    found += validate.problems(module)
+    found.sort(key=lambda p: [-1 if i is None else i for i in (p.subgraph, p.operator)])
+    faults, rejected = [problem for problem in found if not problem.warning], []
+    if target is not None and whole:
+        from circleopt.targets import rejections
+
+        # A target's rules are written for well-formed models.
+        with suppress(Exception) if faults else nullcontext():
+            rejected = rejections(module, target)
+    return module, Findings(
+        faults,
+        [problem for problem in rejected if not problem.warning],
+        [problem for problem in found + rejected if problem.warning],
+    )

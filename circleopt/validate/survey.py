@@ -1,0 +1,187 @@
+"""Applying the rules to a whole module."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from graphlib import CycleError, TopologicalSorter
+from typing import TypeAlias
+
+from circleopt import nodes as op
+from circleopt.errors import InternalError, ModelError, Problem, ShapeError, warn
+from circleopt.graph import Graph
+from circleopt.limits import MAX_NESTING
+from circleopt.module import Module
+from circleopt.nodes import Leaf, Node, Output
+from circleopt.shape_infer.contents import content_of
+from circleopt.shape_infer.engine import inferred_types, settle
+from circleopt.types import DType, Type
+from circleopt.validate.faults import Fault, Gravity, fatal, odd, wrong
+from circleopt.validate.operands import operator_faults
+from circleopt.validate.tensors import tensor_faults
+
+Finding: TypeAlias = tuple[Problem, Fault]
+"""A place, as a Problem without reasons, and a fault there."""
+
+
+def problems(module: Module) -> list[Problem]:
+    """Every fault of a module, with its place; oddities have `warning` set."""
+    return _merged(_survey(module))
+
+
+@contextmanager
+def guarding(module: Module, *, refuse: bool = True) -> Iterator[None]:
+    """Around whatever changes a module: see that it is fit for that, and no worse afterwards.
+
+    A module without meaning raises ModelError, or with `refuse` off only gets the warning that
+    lesser faults get. A kind of fault that the module did not come with raises InternalError.
+    """
+    before = _survey(module)
+    if refuse and (grave := [found for found in before if found[1].gravity is Gravity.FATAL]):
+        raise ModelError.of(*_merged(grave))
+    known = {fault.kind for _, fault in before}
+    inherited = sorted(_merged(before), key=lambda problem: problem.warning)
+    if inherited:
+        warn(str(ModelError.of(*inherited)))
+    try:
+        yield
+        if new := [f for f in _survey(module) if f[1].gravity and f[1].kind not in known]:
+            raise InternalError(f"the result is malformed: {_merged(new)[0]}")
+    except InternalError as error:
+        if all(problem.warning for problem in inherited):
+            raise
+        reason = f"its faults keep it from being optimized: {ModelError.of(*inherited)}"
+        raise ModelError(reason, inherited) from error
+
+
+def _merged(findings: Iterable[Finding]) -> list[Problem]:
+    reasons: dict[Problem, dict[str, None]] = {}
+    for place, fault in findings:
+        reasons.setdefault(place._replace(warning=not fault.gravity), {})[fault.reason] = None
+    return [place._replace(reasons=tuple(found)) for place, found in reasons.items()]
+
+
+def _survey(module: Module) -> list[Finding]:
+    module.gather_graphs()
+    findings = [(Problem(()), fault) for fault in _signature_faults(module)]
+    findings += _nesting_findings(module)
+    for number, graph in enumerate(module.graphs):
+        for side, ports in (("inputs", graph.inputs), ("outputs", graph.outputs)):
+            tensors = {n.x if isinstance(n, Output) else n: n.name for n in ports if n.name}
+            for name in _repeated(tensors.values()):
+                findings.append((Problem((), number), odd(f"several {side} are named {name!r}")))
+        try:
+            faults = _node_faults(graph)
+        except ModelError as error:  # a cycle
+            findings += [(p._replace(reasons=()), fatal(p.reasons[0])) for p in error.problems]
+            continue
+        if module.format == "tflite" and module.extras.get("version", 3) in (1, 2):
+            faults = [(node, _excused(fault)) for node, fault in faults]
+        if faults:
+            locate = graph.locator()
+            findings += [(locate(node, ()), fault) for node, fault in faults]
+    return findings
+
+
+def _excused(fault: Fault) -> Fault:
+    """Operators had other operands before schema version 3, which is all that the rules know."""
+    return fault._replace(gravity=Gravity.ODD) if fault.gravity is Gravity.WRONG else fault
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _signature_faults(module: Module) -> Iterator[Fault]:
+    for key in _repeated(signature.key for signature in module.signatures):
+        yield wrong("signature key", f"several signatures have the key {key!r}")
+    for key, graph, inputs, outputs in module.signatures:
+        ports = {*graph.inputs, *graph.outputs}
+        for name, node in (*inputs.items(), *outputs.items()):
+            if node not in ports:
+                yield fatal(f"signature {key!r}: {name!r} is no input or output of its subgraph")
+        if unnamed := len(set(graph.inputs) - set(inputs.values())):
+            yield odd(f"signature {key!r} leaves out {unnamed} of its subgraph's inputs")
+
+
+def _nesting_findings(module: Module) -> Iterator[Finding]:
+    if len(module.graphs) == 1 and not any(node.subgraph_options for node in module.main.nodes):
+        return
+    calls = {g: [callee for n in g.nodes for callee in n.subgraphs] for g in module.graphs}
+    depths: dict[Graph, int] = {}
+    try:
+        for graph in TopologicalSorter(calls).static_order():
+            depths[graph] = max((depths[callee] + 1 for callee in calls[graph]), default=0)
+    except CycleError as error:
+        place = Problem((), module.graphs.index(error.args[1][0]))
+        yield place, fatal("it calls itself, directly or through other subgraphs")
+    if (depth := max(depths.values(), default=0)) > MAX_NESTING:
+        yield Problem(()), fatal(f"its calls nest {depth} deep, past the limit of {MAX_NESTING}")
+
+
+def _node_faults(graph: Graph) -> list[tuple[Node, Fault]]:
+    """Shapes flow from the inputs, as in a runtime, so that one stale shape is one fault.
+
+    Rules read their operands' types from the nodes, which therefore hold the inferred ones
+    until the walk is over.
+    """
+    found: list[tuple[Node, Fault]] = []
+    declared: dict[Node, tuple[Type, object]] = {}
+    try:
+        for node in graph.ordered():
+            if node.code:
+                faults = _operator_faults(node, declared)
+            elif isinstance(node, Leaf):
+                faults = list(tensor_faults(node))
+            elif isinstance(node, Output) and node.type != declared.get(node.x, [node.x.type])[0]:
+                faults = list(_mismatch(node, node.x.type))
+            else:
+                continue
+            if faults:
+                found += [(node, fault) for fault in faults]
+    finally:
+        for node, (type, content) in declared.items():
+            vars(node).update(type=type, content=content)
+    return found
+
+
+def _operator_faults(node: Node, declared: dict[Node, tuple[Type, object]]) -> list[Fault]:
+    faults = list(operator_faults(node))
+    try:
+        sound = not faults or all(fault.gravity < Gravity.FATAL for fault in faults)
+        types = inferred_types(node) if sound else None
+        for result, inferred in zip(node.results, types or (), strict=False):
+            type = result.type
+            if inferred.shape != type.shape or inferred.dtype is not type.dtype:
+                faults += _mismatch(result, inferred)
+                type = settle(type, inferred)
+            content = content_of(result, type)
+            if type is not result.type or content != result.content:
+                declared[result] = result.type, result.content
+                vars(result).update(type=type, content=content)
+    except ShapeError as error:
+        faults.append(fatal(str(error)))
+    for result in node.results:
+        faults += tensor_faults(result)
+    return faults
+
+
+def _mismatch(result: Node, inferred: Type) -> Iterator[Fault]:
+    declared = result.type
+    if declared.fits(inferred):
+        return
+    what = f"output {result.index}" if isinstance(result, op.Out) else "its result"
+    reason = f"{what} is declared as {_bare(declared)}, but is {_bare(inferred)}"
+    if declared.with_shape(None).fits(inferred):
+        # Old converters wrote an empty shape where they did not know it.
+        unknown = declared.shape == () and result.extras.get("has_rank") is not True
+        yield odd(reason) if unknown and "version" in result.extras else wrong("shape", reason)
+    elif declared.quantization and inferred.quantization and declared.dtype is not DType.FLOAT32:
+        yield wrong("dtype", reason)  # some kernels do requantize
+    else:
+        yield fatal(reason)
+
+
+def _bare(type: Type) -> Type:
+    return Type(type.dtype, type.shape)
