@@ -1,0 +1,191 @@
+"""Transposes that no order removes, but that are another operator or an order of channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.kernels import reinterprets
+from circleopt.nodes import Node, Reshape, Transpose
+from circleopt.passes.build import reshape
+from circleopt.passes.layout.channels import (
+    Weight,
+    channels,
+    reorder,
+    weights_after,
+    weights_before,
+    weights_reading,
+)
+from circleopt.passes.layout.network import transparent
+from circleopt.phase import LocalPass
+from circleopt.rewriting import try_replace
+from circleopt.shape_infer.slicing import Run, strided_slice_steps
+from circleopt.types import Dim, dim
+
+_MAX_CHANNELS = 1 << 22
+
+
+def wide_axes(n: Transpose) -> tuple[list[Dim], list[int]] | None:
+    """A Transpose's operand shape and perm, without the axes of size 1."""
+    perm, shape = transparent(n), n.x.type.shape or ()
+    if perm is None or 0 in shape:
+        return None
+    wide = [axis for axis, size in enumerate(shape) if size != 1]
+    return [shape[axis] for axis in wide], [wide.index(axis) for axis in perm if axis in wide]
+
+
+def row_order(n: Transpose, length: Dim) -> list[int] | None:
+    """Where each element of a row of this length comes from, if no element leaves its row."""
+    if not isinstance(length, int) or length > _MAX_CHANNELS or not (found := wide_axes(n)):
+        return None
+    shape, perm = found
+    first = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
+    moved = dim.mul(*shape[first:])
+    if first == len(perm) or not isinstance(moved, int) or length % moved:
+        return None
+    order = [0, *(axis - first + 1 for axis in perm[first:])]
+    return _reordered([length // moved, *shape[first:]], order)
+
+
+def _reordered(sizes: Sequence[Dim], perm: Sequence[int]) -> list[int]:
+    shape = [size for size in sizes if isinstance(size, int)]
+    order: list[int] = np.arange(prod(shape)).reshape(shape).transpose(perm).ravel().tolist()
+    return order
+
+
+def _undone(order: list[int]) -> list[int]:
+    undone: list[int] = np.argsort(order).tolist()
+    return undone
+
+
+def sole_reshape(n: Node) -> Reshape | None:
+    """The Reshape that alone reads `n`."""
+    if len(n.uses) != 1:
+        return None
+    [(user, index)] = n.uses
+    return user if isinstance(user, Reshape) and index == 0 and not reinterprets(user) else None
+
+
+def _fold_transpose_into_weights(n: Transpose) -> bool:
+    before, after = n.x, sole_reshape(n)
+    if isinstance(before, op.View) and len(before.uses) == 1 and not reinterprets(before):
+        order = row_order(n, channels(before.x))
+        if order and (weights := weights_before(before.x, before)):
+            return _replace_with(_skipping(n, after), weights, order)
+    if after and (order := row_order(n, channels(after))) and (weights := weights_after(after)):
+        return _replace_with(_skipping(n, after), weights, _undone(order))
+    match n.users:
+        case [op.FullyConnected(keep_num_dims=False) as product] if len(n.uses) == 1:
+            order = row_order(n, channels(product.weights)) if product.x is n else None
+            if order and (weights := weights_reading(product)):
+                return _replace_with(_skipping(n, None), weights, _undone(order))
+    return False
+
+
+def _skipping(n: Transpose, after: Reshape | None) -> tuple[Node, Node | None]:
+    """The node to replace, and a Reshape for it that leaves out the Transpose."""
+    return (after, after.with_fields(x=n.x)) if after else (n, reshape(n.x, n.type.shape))
+
+
+def _replace_with(pair: tuple[Node, Node | None], weights: list[Weight], order: list[int]) -> bool:
+    old, new = pair
+    if new is None or not try_replace(old, new):
+        return False
+    reorder(weights, order)
+    return True
+
+
+fold_transpose_into_weights = LocalPass(
+    "fold_transpose_into_weights",
+    (Transpose,),
+    _fold_transpose_into_weights,
+    "Fold a flatten order or a channel shuffle into the weights before or after it.",
+)
+
+
+def _fuse_pixel_shuffle(n: Transpose) -> bool:
+    before, after = n.x, sole_reshape(n)
+    if not (isinstance(before, Reshape) and after and len(before.uses) == 1):
+        return False
+    source, found = before.x, wide_axes(n)
+    if not found or reinterprets(before) or (source.type.rank, after.type.rank) != (4, 4):
+        return False
+    shape, perm = found
+    if pattern := _pixel_shuffle(source, after, shape, perm):
+        block, order = pattern
+        weights = [] if order == sorted(order) else weights_before(source, before)
+        new: Node = op.DepthToSpace(source, block_size=block)
+    elif pattern := _pixel_shuffle(after, source, [shape[a] for a in perm], _undone(perm)):
+        block, order = pattern
+        weights = [] if order == sorted(order) else weights_after(after)
+        new = op.SpaceToDepth(source, block_size=block)
+    else:
+        return False
+    return weights is not None and _replace_with((after, new), weights, order)
+
+
+def _pixel_shuffle(
+    deep: Node, wide: Node, shape: list[Dim], perm: list[int]
+) -> tuple[int, list[int]] | None:
+    """The block size and channel order with which DepthToSpace takes `deep` to `wide`.
+
+    `shape` is `deep` with its axes split, and `perm` takes that to the order of `wide`.
+    """
+    batch, height, width, depth = deep.type.shape or ()
+    column = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
+    if width is None or shape[column : column + 1] != [width] or perm[column + 1] != column:
+        return None
+    block, inner = shape[perm[column]], shape[column + 1 :]
+    if not isinstance(block, int) or not isinstance(depth, int) or dim.mul(*inner) != depth:
+        return None
+    spread = (batch, dim.mul(height, block), dim.mul(width, block), depth // block**2)
+    if depth % block**2 or depth > _MAX_CHANNELS or None in spread or wide.type.shape != spread:
+        return None
+    return block, _reordered(inner, [axis - column - 1 for axis in perm if axis > column])
+
+
+fuse_pixel_shuffle = LocalPass(
+    "fuse_pixel_shuffle",
+    (Transpose,),
+    _fuse_pixel_shuffle,
+    "Turn a pixel shuffle or its inverse into DepthToSpace or SpaceToDepth, reordering filters.",
+)
+
+
+def _fuse_space_to_depth(n: op.Concatenation) -> bool:
+    block = round(len(n.xs) ** 0.5)
+    if block < 2 or block**2 != len(n.xs) or n.type.rank != 4 or n.axis % 4 != 3:
+        return False
+    source = n.xs[0].operands[0] if isinstance(n.xs[0], op.StridedSlice) else None
+    shape = source and source.type.static_shape
+    if not source or not shape or len(shape) != 4 or shape[1] % block or shape[2] % block:
+        return False
+    batch, height, width, depth = shape
+    phases: dict[tuple[Run | None, ...], int] = {
+        (Run(0, batch, 1), Run(y, height // block, block), Run(x, width // block, block)): y * block
+        + x
+        for y in range(block)
+        for x in range(block)
+    }
+    places = []
+    for x in n.xs:
+        steps = isinstance(x, op.StridedSlice) and x.x is source and strided_slice_steps(x)
+        if not steps or steps[3:] != [Run(0, depth, 1)] or tuple(steps[:3]) not in phases:
+            return False
+        places.append(phases.pop(tuple(steps[:3])))
+    order = _undone([place * depth + channel for place in places for channel in range(depth)])
+    weights = [] if places == sorted(places) else weights_after(n)
+    if weights is None or n.fused_activation_function is not op.Act.NONE:
+        return False
+    return _replace_with((n, op.SpaceToDepth(source, block_size=block)), weights, order)
+
+
+fuse_space_to_depth = LocalPass(
+    "fuse_space_to_depth",
+    (op.Concatenation,),
+    _fuse_space_to_depth,
+    "Turn the joined strided slices of every pixel phase into SpaceToDepth, reordering filters.",
+)
