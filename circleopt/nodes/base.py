@@ -144,8 +144,10 @@ class Node(_Declared):
     def with_fields(self, **changes: Any) -> Self:
         """This node if nothing differs; otherwise a copy, in no graph, with the changes.
 
-        New operands or options leave the copy its dtype and quantization, but no shape.
+        New operands or options leave the copy its dtype and quantization, but no shape,
+        unless `type` is given.
         """
+        new_type = changes.get("type") or self.type.with_shape(None)
         changes = {
             key: value
             for key, value in changes.items()
@@ -157,7 +159,7 @@ class Node(_Declared):
         fields.update(self.options, name=self.name, type=self.type, extras=self.extras)
         reshaped = bool(changes.keys() - {"name", "type", "extras"})
         if reshaped:
-            fields["type"] = self.type.with_shape(None)
+            fields["type"] = new_type
         if reshaped or "type" in changes:
             fields["extras"] = lasting_extras(self)
         return self._remade({**fields, **changes}, reshaped)

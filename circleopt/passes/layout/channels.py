@@ -125,6 +125,8 @@ def _tied(n: Node, index: int | None, count: Dim) -> list[Node | Weight] | None:
             if isinstance(n, op.Conv2D) and channels(n.x) != channels(filter):
                 return None  # in groups
             return [Weight(n, 1, 0), *[Weight(n, len(n.operands) - 1, 0)] * (n.bias is not None)]
+        case op.Shape() if index == 0:
+            return []
         case op.Reduce() if n.x.type.rank and reduced_axes(n) == [n.x.type.rank - 1]:
             # Float sums only round differently.
             return [] if index == 0 else None
@@ -157,7 +159,9 @@ def _channelwise(n: Node) -> Sequence[int] | None:
             return [0, 1]
         case op.Concatenation() if last > 0 and n.axis % (last + 1) != last:
             return range(len(n.xs))
-        case op.Pool() | op.Resize() | op.View() | op.Rowwise():
+        case op.Pool() | op.Resize() | op.View():
+            return [0]
+        case op.Rowwise() if n.type.dtype.is_float:
             return [0]
         case op.Padded() if (ints(n.paddings) or ())[-2:] == (0, 0):
             return [0]
