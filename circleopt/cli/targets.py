@@ -1,0 +1,95 @@
+"""What `check --target`, `--target` and `--partition` print. It is no command of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from circleopt.errors import Problem
+    from circleopt.module import Module
+    from circleopt.targets.outcome import Fit
+
+BRIEF = 4  # operators named for each group in a summary; `check` names them all
+BRIEF_REGIONS = 10
+
+
+def fixable(module: Module, target: str) -> set[Problem]:
+    """The rejections that `--target` would fix, found by trying it on a copy."""
+    import warnings
+
+    from circleopt.pipeline import optimize
+    from circleopt.targets import find_target
+    from circleopt.targets.outcome import fixed_by
+
+    with warnings.catch_warnings(action="ignore"):
+        return fixed_by(lambda trial: optimize(trial, target=target), module, find_target(target))
+
+
+def rejection_lines(
+    rejections: Sequence[Problem], fixed: Collection[Problem], target: str
+) -> Iterator[str]:
+    """Every rejected operator under its reasons, what stays rejected first."""
+    staying = [problem for problem in rejections if problem not in fixed]
+    going = [problem for problem in rejections if problem in fixed]
+    if staying:
+        yield f"{target} rejects {_count(len(staying), 'operator')} that --target cannot fix:"
+        yield from _groups(staying, limit=None)
+    if going:
+        yield f"{target} rejects {_count(len(going), 'operator')} that --target {target} would fix:"
+        yield from _groups(going, limit=None)
+
+
+def fit_lines(fit: Fit, partitioned: bool) -> Iterator[str]:
+    """The end of the summary of `circleopt IN OUT --target`."""
+    if fit.rejections:
+        yield f"{_count(len(fit.rejections), 'operator')} still won't run on {fit.target}:"
+        yield from _groups(fit.rejections, limit=BRIEF)
+    else:
+        yield f"{fit.target} runs every operator"
+    if partitioned:
+        yield from _region_lines(fit)
+
+
+def _region_lines(fit: Fit) -> Iterator[str]:
+    from circleopt.errors import printable
+
+    share = f"{fit.mac_share:.1%} of the MACs" if fit.macs else "no MACs in the model"
+    yield (
+        f"{_count(len(fit.regions), 'region')} for {fit.target}: {share}, "
+        f"{fit.crossing_bytes:,} bytes cross in and out"
+    )
+    largest = set(sorted(fit.regions, key=lambda r: (-r.macs, -r.ops))[:BRIEF_REGIONS])
+    width = max((len(printable(region.name)) for region in largest), default=0)
+    for region in fit.regions:
+        if region in largest:
+            yield (
+                f"  {printable(region.name):{width}} {region.ops:5} ops "
+                f"{region.macs / (fit.macs or 1):6.1%} of MACs "
+                f"{region.input_bytes:11,} bytes in {region.output_bytes:11,} out"
+            )
+    if smaller := len(fit.regions) - len(largest):
+        yield f"  and {smaller} smaller; --json lists them"
+
+
+def _groups(problems: Iterable[Problem], limit: int | None) -> Iterator[str]:
+    from circleopt.errors import printable
+
+    groups: dict[tuple[str | None, tuple[str, ...]], list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault((problem.op, problem.reasons), []).append(problem)
+    for (code, reasons), members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        yield f"  {len(members)} x {code}"
+        yield from (f"    - {printable(reason)}" for reason in reasons)
+        if limit is None:
+            yield from (f"      {problem._replace(op=None).place}" for problem in members)
+        else:
+            places = [
+                f"{p.subgraph}:{p.operator}" if p.subgraph else str(p.operator) for p in members
+            ]
+            more = f" and {len(places) - limit} more" if places[limit:] else ""
+            yield f"      at operator{'s' * (len(places) > 1)} {', '.join(places[:limit])}{more}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,219 @@
+"""Constraints that several devices have, each with limits of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from circleopt import nodes as op
+from circleopt.nodes import Act, Node
+from circleopt.shape_infer.rules import ints
+from circleopt.targets.target import Constraint
+from circleopt.types import DType
+
+# Operands that say how an operator works, or hold its weights, as against what flows through it.
+_PARAMETERS = frozenset((
+    "axes", "axis", "begin", "bias", "block_shape", "crops", "depth", "end", "filter", "indices",
+    "multiples", "output_shape", "paddings", "parameters", "perm", "resource", "shape", "size",
+    "sizes", "start", "strides", "weights", "feature_weights", "time_weights", "state",
+))  # fmt: skip
+
+
+def data_inputs(n: Node) -> list[Node]:
+    found: list[Node | None] = []
+    for name in n.operand_names:
+        if name not in _PARAMETERS:
+            operand = getattr(n, name)
+            found += operand if isinstance(operand, tuple) else [operand]
+    return [operand for operand in found if operand is not None]
+
+
+def feature_maps(n: Node) -> list[Node]:
+    return [*data_inputs(n), *n.results]
+
+
+def tensors(n: Node) -> list[Node]:
+    return [tensor for tensor in (*n.operands, *n.results) if tensor is not None]
+
+
+def highest_rank(n: Node) -> int:
+    return max((tensor.type.rank or 0 for tensor in tensors(n)), default=0)
+
+
+def sizes(tensor: Node) -> tuple[int, ...]:
+    """The shape, with each dynamic axis at 1, which is how files store one."""
+    return tuple(size if isinstance(size, int) else 1 for size in tensor.type.shape or ())
+
+
+def nhwc(tensor: Node) -> tuple[int, ...]:
+    """The last four sizes, counting a missing axis as 1."""
+    return (1, 1, 1, 1, *sizes(tensor))[-4:]
+
+
+def axes_of(axes: Node, x: Node) -> list[int] | None:
+    """The axes of `x` that an operand names, counted from the front."""
+    known, rank = ints(axes), x.type.rank
+    return None if known is None or not rank else sorted({axis % rank for axis in known})
+
+
+def scale(tensor: Node) -> float | None:
+    quantization = tensor.type.quantization
+    return quantization.scales[0] if quantization and quantization.scales else None
+
+
+def is_constant(tensor: Node) -> bool:
+    return isinstance(tensor, op.Const | op.Encoded)
+
+
+def one_of(choices: Iterable[object], word: str = "or") -> str:
+    *most, last = [c.name.lower() if isinstance(c, DType) else str(c) for c in choices]
+    return f"{', '.join(most)} {word} {last}" if most else last
+
+
+def within(what: str, value: object, allowed: Collection[object]) -> str | None:
+    if value in allowed:
+        return None
+    return f"its {what} is {one_of([value])}; it must be {one_of(allowed)}"
+
+
+def at_most(what: str, value: int, limit: int) -> str | None:
+    return None if value <= limit else f"its {what} is {value}; the limit is {limit}"
+
+
+def dtype_list(names: str) -> list[DType]:
+    return [DType(name) for name in names.split()]
+
+
+def wrong_dtypes(found: Iterable[Node], allowed: Collection[DType]) -> str | None:
+    wrong = dict.fromkeys(t.type.dtype for t in found if t.type.dtype not in allowed)
+    if not wrong:
+        return None
+    return f"it has {one_of(wrong, 'and')} tensors; they must be {one_of(allowed)}"
+
+
+# These are cached so that one limit is one constraint, whichever operators share it.
+
+
+@cache
+def dtypes(names: str) -> Constraint:
+    allowed = dtype_list(names)
+    return lambda n: wrong_dtypes(feature_maps(n), allowed)
+
+
+@cache
+def dtype_of(operand: str, names: str) -> Constraint:
+    """`operand` may be "result"."""
+    allowed = dtype_list(names)
+    what = {"x": "input"}.get(operand, operand)
+
+    def constraint(n: Node) -> str | None:
+        tensor = n if operand == "result" else getattr(n, operand)
+        return within(f"{what} type", tensor.type.dtype, allowed) if tensor else None
+
+    return constraint
+
+
+@cache
+def max_rank(limit: int) -> Constraint:
+    return lambda n: at_most("rank", highest_rank(n), limit)
+
+
+@cache
+def input_rank(*allowed: int) -> Constraint:
+    return lambda n: within("input rank", len(sizes(n.x)), allowed)
+
+
+@cache
+def constant(*operands: str) -> Constraint:
+    """Those of these operands that a node has must be constants."""
+
+    def constraint(n: Node) -> Iterator[str]:
+        for name in operands:
+            if isinstance(tensor := getattr(n, name, None), Node) and not is_constant(tensor):
+                yield f"its {name} operand is computed at run time; it must be a constant"
+
+    return constraint
+
+
+@cache
+def option(name: str, *allowed: object) -> Constraint:
+    return lambda n: within(name, getattr(n, name), allowed)
+
+
+@cache
+def activations(*allowed: Act) -> Constraint:
+    names = ["NONE", *(each.name for each in allowed)]
+    return lambda n: within(
+        "fused activation", getattr(n, "fused_activation_function", Act.NONE).name, names
+    )
+
+
+clamps_only = activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1)
+
+
+def static_past_batch(n: Node) -> str | None:
+    for tensor in feature_maps(n):
+        if tensor.type.shape is None:
+            return "a tensor's rank is unknown; shapes must be fixed"
+        for axis, size in enumerate(tensor.type.shape[1:], 1):
+            if not isinstance(size, int):
+                return f"axis {axis} is dynamic; only axis 0 may be (see --input-shape)"
+    return None
+
+
+def quantized(n: Node) -> str | None:
+    weights = getattr(n, "filter", None) or getattr(n, "weights", None)
+    for tensor in (*feature_maps(n), *([weights] if weights else ())):
+        if (found := scale(tensor)) is not None and not found > 0:
+            return f"a quantization scale is {found:g}; it must be above 0"
+        # Other types are turned down for their type, or need no scale.
+        if found is None and tensor.type.dtype.is_integer:
+            return f"it has {one_of([tensor.type.dtype])} tensors without a quantization scale"
+    return None
+
+
+def per_tensor(n: Node) -> str | None:
+    for tensor in feature_maps(n):
+        if (found := tensor.type.quantization) and found.per_axis:
+            return f"a tensor has {len(found.scales)} scales; only weights may have more than one"
+    return None
+
+
+def same_quantization(n: Node) -> str | None:
+    expected = n.results[0].type.quantization
+    for tensor in data_inputs(n):
+        if (found := tensor.type.quantization) != expected:
+            return (
+                f"an input is quantized as {found}, but its result as {expected}; they must match"
+            )
+    return None
+
+
+def plain_weights(n: Node) -> str | None:
+    for tensor in tensors(n):
+        quantization = tensor.type.quantization
+        if "sparsity" in tensor.extras or (quantization and quantization.details):
+            return "it reads a sparse or blockwise tensor; only dense ones are supported"
+    return None
+
+
+def ungrouped(n: op.Conv2D) -> str | None:
+    channels, per_group = nhwc(n.x)[3], nhwc(n.filter)[3]
+    return within("number of groups", max(1, channels // max(1, per_group)), [1])
+
+
+def custom(*known: str) -> Constraint:
+    def constraint(n: op.Custom) -> str | None:
+        return None if n.custom_code in known else f"the target has no custom {n.custom_code!r}"
+
+    return constraint
+
+
+def pair(n: Any, pattern: str) -> tuple[int, int]:
+    """Two options by height and width, as in pair(n, "stride_{}")."""
+    return getattr(n, pattern.format("h"), 1), getattr(n, pattern.format("w"), 1)
+
+
+def by(extent: Iterable[object]) -> str:
+    return "x".join(map(str, extent))

@@ -1,0 +1,1 @@
+"""The built-in targets. docs/targets.md names the source of each."""

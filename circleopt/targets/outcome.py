@@ -1,0 +1,100 @@
+"""How well a module suits a target: what is rejected, and what its regions hold."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from circleopt.errors import Problem
+from circleopt.module import Module
+from circleopt.nodes import Node
+from circleopt.targets.target import Target, region_of, rejected
+
+
+class Region(NamedTuple):
+    name: str
+    ops: int
+    macs: int
+    input_bytes: int
+    output_bytes: int
+
+
+class Fit(NamedTuple):
+    """A dynamic axis counts as 1 in these figures."""
+
+    target: str
+    rejections: list[Problem]
+    regions: list[Region]
+    macs: int
+    """Those of the whole model."""
+
+    @classmethod
+    def of(cls, module: Module, target: Target, macs: Callable[[Node], int]) -> Fit:
+        problems = list(rejected(module, target).values())
+        operators = {graph: graph.operators() for graph in module.graphs}
+        work = {graph: sum(map(macs, operators[graph])) for graph in module.graphs}
+        regions = [
+            Region(
+                function.name,
+                len(operators[function]),
+                work[function],
+                sum(x.type.byte_count() for x in call.operands if x),
+                sum(result.type.byte_count() for result in call.results),
+            )
+            for graph in module.graphs
+            for call in operators[graph]
+            if (function := region_of(call)) and function.attributes["compiler"] == target.name
+        ]
+        return cls(target.name, problems, regions, sum(work.values()))
+
+    @property
+    def mac_share(self) -> float:
+        """The part of the model's MACs that lies in the regions; 0 where it has none."""
+        return sum(region.macs for region in self.regions) / (self.macs or 1)
+
+    @property
+    def crossing_bytes(self) -> int:
+        return sum(region.input_bytes + region.output_bytes for region in self.regions)
+
+    def as_json(self) -> dict[str, Any]:
+        fields = ("subgraph", "operator", "op", "name", "reasons")
+        return {
+            "name": self.target,
+            "rejections": [{key: getattr(p, key) for key in fields} for p in self.rejections],
+            "regions": [region._asdict() for region in self.regions],
+            "macs": self.macs,
+            "mac_share": self.mac_share,
+            "crossing_bytes": self.crossing_bytes,
+        }
+
+
+def fixed_by(change: Callable[[Module], object], module: Module, target: Target) -> set[Problem]:
+    """The rejections of a module that are gone from a copy of it after `change`."""
+    trial = module.copy()
+    before = rejected(trial, target)
+    if not before:
+        return set()
+    # New operators inherit the slot of the one that they replace, which lets us follow them.
+    gone: dict[int, Problem] = {}
+    for slot, node in enumerate([n for graph in trial.graphs for n in graph.operators()]):
+        assert node.graph is not None
+        node.graph.describe(node, extras={**node.extras, "operator_slot": slot})
+        if node in before:
+            gone[slot] = before[node]
+    change(trial)
+    after = {(n.extras.get("operator_slot", -1), n.code) for n in rejected(trial, target)}
+    kept = after & {(slot, problem.op) for slot, problem in gone.items()}
+    slots_by_code = defaultdict(list)
+    for slot, problem in list(gone.items()):
+        if (slot, problem.op) in kept:
+            del gone[slot]
+        else:
+            slots_by_code[problem.op].append(slot)
+    for slot, code in sorted(after - kept):
+        # An operator that took in those after it has the slot of the last of them.
+        if earlier := bisect(slots_by_code[code], slot):
+            gone.pop(slots_by_code[code].pop(earlier - 1), None)
+        gone.pop(slot, None)
+    return set(gone.values())

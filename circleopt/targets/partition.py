@@ -1,0 +1,190 @@
+"""Outlining what a target runs into functions of their own.
+
+Time on the host and time on the device alternate. Each operator gets the earliest turn, of its
+own side, at which its operands are ready, and one turn of the device is one region. So no path
+leaves a region and comes back to it, and no two regions could be one.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from circleopt.graph import Graph
+from circleopt.module import Module
+from circleopt.nodes import (
+    CallOnce,
+    Const,
+    Encoded,
+    If,
+    Input,
+    Multiple,
+    Node,
+    Out,
+    StablehloComposite,
+    While,
+)
+from circleopt.shape_infer import infer_untyped
+from circleopt.targets.target import Target, faults
+
+_OF_THE_CALLER = ("operator_slot", "tensor_slot")
+
+
+def partition(module: Module, target: Target) -> int:
+    """Outline each largest acyclic region of supported operators; returns how many there were."""
+    module.gather_graphs()
+    names = {graph.name for graph in module.graphs}
+    fresh = (name for i in range(1 << 62) if (name := f"{target.name}_{i}") not in names)
+    count = 0
+    for graph in _host_graphs(module):
+        infer_untyped(graph)
+        regions, constants = _regions(graph, target)
+        for region in regions:
+            _outline(graph, region, constants, next(fresh), target.name)
+        count += len(regions)
+    module.gather_graphs()
+    return count
+
+
+def _host_graphs(module: Module) -> list[Graph]:
+    """The entry points and their control flow. Any other callee is part of one operator."""
+    called = {callee for graph in module.graphs for n in graph.nodes for callee in n.subgraphs}
+    roots = [g for g in module.graphs if g is module.main or g not in called]
+    found = [graph for graph in roots if not graph.protected]
+    seen = set(found)
+    for graph in found:
+        for node in graph.nodes:
+            for callee in node.subgraphs if isinstance(node, If | While | CallOnce) else ():
+                if callee not in seen and not callee.protected:
+                    seen.add(callee)
+                    found.append(callee)
+    return found
+
+
+def _sources(node: Node) -> Iterator[Node]:
+    return (x.op if isinstance(x, Out) else x for x in node.operands if x is not None)
+
+
+def _regions(graph: Graph, target: Target) -> tuple[list[list[Node]], set[Node]]:
+    """The regions in running order, and the nodes of which each region takes a copy.
+
+    Those are the constants, and supported operators on them such as a weight's Dequantize.
+    """
+    constants: set[Node] = set()
+    turns: dict[Node, int] = {}  # odd on the device
+    state_turn = 0
+    for node in graph.ordered():
+        if isinstance(node, Const | Encoded) and "is_variable" not in node.extras:
+            constants.add(node)
+        elif node.code:
+            # State and control flow stay with the host, which keeps them in order.
+            stateful = node.stateful
+            supported = not (stateful or node.subgraph_options or faults(target, node))
+            if supported and constants.issuperset(_sources(node)):
+                constants.add(node)
+                continue
+            ready = max([state_turn * stateful, *(turns.get(x, 0) for x in _sources(node))])
+            turns[node] = ready + (ready % 2 != supported)
+            state_turn = turns[node] if stateful else state_turn
+    _delay_side_branches(turns)
+    regions = defaultdict(list)
+    for node, turn in turns.items():
+        if turn % 2:
+            regions[turn].append(node)
+    return [regions[turn] for turn in sorted(regions)], constants
+
+
+def _delay_side_branches(turns: dict[Node, int]) -> None:
+    """Move each connected piece of a region to the region that first needs it, if that is later.
+
+    Its results then need not leave the device.
+    """
+    seen: set[Node] = set()
+    for start in sorted(turns, key=turns.__getitem__, reverse=True):
+        turn = turns[start]
+        if start in seen or turn % 2 == 0:
+            continue
+        seen.add(start)
+        piece, needed_at = [start], set()
+        for node in piece:
+            readers = [user for result in node.results for user in result.users if user in turns]
+            needed_at |= {turns[reader] for reader in readers} - {turn}
+            for other in (*readers, *_sources(node)):
+                if turns.get(other) == turn and other not in seen:
+                    seen.add(other)
+                    piece.append(other)
+        if needed_at and (first := min(needed_at)) % 2:
+            turns.update(dict.fromkeys(piece, first))
+
+
+def _outline(
+    graph: Graph, region: list[Node], constants: set[Node], name: str, compiler: str
+) -> None:
+    from flatbuffers import flexbuffers
+
+    copies: dict[Node | None, Any] = {None: None}
+    arguments: dict[Node, Input] = {}
+    members = _with_constants(region, constants)
+    for node in members:
+        for x in node.operands:
+            if x is not None and x not in copies:
+                stored = {k: v for k, v in x.extras.items() if k == "stored_shape"}
+                copies[x] = arguments[x] = Input(name=x.name, type=x.type, extras=stored)
+        copy = copied(node, [copies[x] for x in node.operands])
+        copies.update({node: copy, **dict(zip(node.results, copy.results, strict=True))})
+    inside = set(region)
+    leaving = [r for node in region for r in node.results if not inside.issuperset(r.users)]
+    if not leaving:  # dead code
+        return
+    function = Graph(
+        arguments.values(),
+        [copies[result] for result in leaving],
+        name=name,
+        attributes={"compiler": compiler},
+        keep=[copies[node] for node in members],
+    )
+    call = StablehloComposite(
+        list(arguments),
+        composite_name=f"circleopt.{compiler}",
+        decomposition_subgraph=function,
+        composite_attributes=bytes(flexbuffers.Dumps({"compiler": compiler})),
+    )
+    for index, result in enumerate(leaving):
+        Out(call, index, name=result.name, type=result.type, extras=_tensor_extras(result))
+    graph.add(call, position=region[-1].position)
+    for result, out in zip(leaving, call.results, strict=True):
+        for user, index in list(result.uses):
+            if user not in inside:
+                graph.set_operand(user, index, out)
+    graph.erase_dead(region)
+
+
+def _with_constants(region: Iterable[Node], constants: set[Node]) -> list[Node]:
+    """The region's operators, each after the constants that it needs."""
+    order: dict[Node, None] = {}
+    stack = list(region)[::-1]
+    while stack:
+        waiting = [x for x in _sources(stack[-1]) if x in constants and x not in order]
+        stack += waiting
+        if not waiting:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def _tensor_extras(node: Node) -> dict[str, object]:
+    return {k: v for k, v in node.extras.items() if k in ("stored_shape", "min", "max")}
+
+
+def copied(node: Node, operands: list[Node | None]) -> Node:
+    """The very same node, for another graph."""
+
+    def fields(of: Node) -> dict[str, Any]:
+        extras = {key: value for key, value in of.extras.items() if key not in _OF_THE_CALLER}
+        return {"name": of.name, "type": of.type, "extras": extras}
+
+    copy = type(node).from_operands(operands, **fields(node), **node.options)
+    if isinstance(copy, Multiple):
+        for index, result in enumerate(node.results):
+            Out(copy, index, **fields(result))
+    return copy
