@@ -1,0 +1,55 @@
+"""What every edit owes the module around the graph that it changes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
+
+from circleopt.edit.ports import entry_graphs
+from circleopt.errors import CircleOptWarning, UsageError, warn
+from circleopt.graph import Graph, reachable_graphs
+from circleopt.module import Module
+from circleopt.shape_infer import infer_untyped
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def all_or_nothing(
+    edit: Callable[Concatenate[Module, Arguments], Result],
+) -> Callable[Concatenate[Module, Arguments], Result]:
+    """Rehearse an edit on a copy, so that a failure leaves the module and its nodes untouched."""
+
+    def perform(module: Module, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        module.gather_graphs()
+        for graph in reversed(module.graphs):
+            infer_untyped(graph)
+        entries = entry_graphs(module)
+        result = edit(module, *args, **kwargs)
+        module.gather_graphs()
+        in_use = set(reachable_graphs(entries))
+        module.graphs = [graph for graph in module.graphs if graph in in_use]
+        return result
+
+    @wraps(edit)
+    def guarded(module: Module, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with warnings.catch_warnings(action="ignore", category=CircleOptWarning):
+            try:
+                perform(module.copy(), *args, **kwargs)
+            except RecursionError:
+                raise UsageError("the model's calls are nested too deeply to edit") from None
+        return perform(module, *args, **kwargs)
+
+    return guarded
+
+
+def note_change(module: Module, graph: Graph, untrue: str | None = None) -> None:
+    """Tensors of `graph` have changed. `untrue` is what a description of it now gets wrong."""
+    names = {entry.name for entry in module.metadata}
+    if "COMPRESSION_METADATA" in names:
+        raise UsageError("the model's constants are compressed; edit it before compressing")
+    graph.extras.pop("slots", None)  # so that no memory plan outlives the sizes it was made for
+    if untrue and "TFLITE_METADATA" in names and graph is module.main:
+        warn(f"TFLITE_METADATA is kept, but no longer true of {untrue}; write it anew")

@@ -1,0 +1,339 @@
+"""Changing sizes that a model has fixed.
+
+A file does not say which of its constants depend on which size. So each changed axis is traced
+through the graph, and an operator is refused unless it is clear what it should do now.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.edit.factors import (
+    Axis,
+    Factor,
+    changes,
+    fixed,
+    has_samples,
+    new_size,
+    old_size,
+    regroup,
+)
+from circleopt.edit.freezing import copied, with_callees
+from circleopt.edit.ports import shape_extras, stand_ins
+from circleopt.edit.respelling import Known, respelled
+from circleopt.edit.routes import FIXED, MIXED, Route, routes
+from circleopt.errors import ShapeError
+from circleopt.graph import Graph
+from circleopt.nodes import Const, Node
+from circleopt.passes.axes import unknown_axes_named
+from circleopt.passes.build import reshape_sizes, stored_constant
+from circleopt.shape_infer import infer, inferred_types, typed
+from circleopt.shape_infer.contents import content_of
+from circleopt.shape_infer.movement import reshape_target
+from circleopt.shape_infer.neural import reduced_axes
+from circleopt.types import Dim, DType, Shape, dim
+from circleopt.types.tensor import shape_text
+
+_UNNAMED = "?new"  # no name of a user's can start so
+LARGEST_REPEATED_BYTES = 1 << 28
+
+
+def resize(graph: Graph, shapes: Mapping[Node, Shape]) -> None:
+    """Give inputs `shapes` that differ from theirs in fixed sizes only."""
+    numbers = {node: stand_ins(node) for node in shapes}
+    with unknown_axes_named(graph):
+        tracer = _Tracer(graph)
+        tracer.run({node: _input_axes(node, shape) for node, shape in shapes.items()})
+        for output in graph.outputs:
+            if any(has_samples(axis[1:]) and not axis[0].samples for axis in tracer.axes(output.x)):
+                raise ShapeError.of(graph.problem(output, "the samples would be interleaved in it"))
+    for node in graph.nodes:
+        if shape := node.type.shape:
+            public = [None if _UNNAMED in str(size) else size for size in shape]
+            graph.set_type(node, node.type.with_shape(public))
+        if node in tracer.traced:
+            graph.describe(node, extras=shape_extras(node, node.type, numbers.get(node)))
+
+
+def _input_axes(node: Node, shape: Shape) -> list[Axis]:
+    axes: list[Axis] = []
+    for index, (old, new) in enumerate(zip(node.type.shape or (), shape, strict=True)):
+        if isinstance(old, int) and old != new:
+            axes.append((Factor(old, new or dim.symbol(f"{_UNNAMED}{index}x{old}"), old == 1),))
+        else:
+            axes.append(fixed(old))
+    return axes
+
+
+class _Tracer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.operators = graph, graph.operators()
+        self.traced: dict[Node, Sequence[Axis]] = {}
+        self.measured: set[Node] = set()  # values made of sizes that change
+        self.known = Known(self.axes, {})
+        self.routes: dict[Node, Sequence[Route | None]] = {}
+        for node in self.operators:  # while the operands still have their old shapes
+            infer(node)
+            if rule := routes.find(type(node)):
+                self.routes[node] = rule(node)
+
+    def axes(self, node: Node) -> Sequence[Axis]:
+        return self.traced.get(node) or [fixed(size) for size in node.type.shape or ()]
+
+    def run(self, inputs: Mapping[Node, Sequence[Axis]]) -> None:
+        for port in self.graph.inputs:
+            self._set_axes(port, inputs.get(port, self.axes(port)))
+            self._note_image(self.axes(port)[1:3], self.axes(port)[2:4])
+        for node in self.operators:
+            affected = any(x in self.traced or x in self.measured for x in node.operands)
+            try:
+                if affected or isinstance(node, op.Resize):
+                    node = self._follow(node)
+            except ShapeError as error:
+                if error.problems[0].op is not None:
+                    raise
+                raise ShapeError.of(self.graph.problem(node, str(error))) from None
+            if isinstance(node, op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Pool):
+                self._note_image(self.axes(node)[1:3])
+        for output in self.graph.outputs:
+            if output.x in self.traced and output.type.dtype is not DType.NONE:
+                self._set_axes(output, self.traced[output.x])
+
+    def _note_image(self, *planes: Sequence[Axis]) -> None:
+        for plane in planes:
+            sizes = self.known.image_sizes.setdefault(tuple(map(old_size, plane)), set())
+            sizes.add(tuple(map(new_size, plane)))
+
+    def _set_axes(self, node: Node, axes: Sequence[Axis]) -> None:
+        type = node.type
+        if any(map(changes, axes)):
+            samples = [factor for axis in axes for factor in axis if factor.samples]
+            if len(set(samples)) < len(samples):
+                raise ShapeError("it would pair each sample with every other")
+            scales = type.quantization
+            if scales and (
+                scales.details or (scales.per_axis and any(map(changes, axes[scales.axis :][:1])))
+            ):
+                raise ShapeError("its quantization is made for the old size")
+            self.traced[node] = axes
+            type = type.with_shape(map(new_size, axes))
+        self.graph.set_type(node, type, content_of(node, type))
+
+    def _follow(self, node: Node) -> Node:
+        """Adapt an operator to its operands; returns what then stands in its place."""
+        if any(result.type.shape is None for result in node.results):
+            raise ShapeError("the rank of its result is not known")
+        measures = isinstance(node, op.Shape) or not self.measured.isdisjoint(node.operands)
+        kept: dict[int, Axis] = {}
+        match node:
+            case op.If() | op.StablehloComposite():
+                return self._call(node)
+            case op.Shape() | op.Rank():
+                pass
+            case op.Reshape() | op.Squeeze() if node.x in self.traced:
+                node, kept = self._reshape(node)
+            case op.FullyConnected(keep_num_dims=False) if node.x in self.traced:
+                kept = self._rows(node)
+            case op.Reduce() if self._sample_axes(node.x, reduced_axes(node) or ()):
+                node, kept = self._reduce_each(node)
+            case op.GatherNd() if self._sample_axes(node.x, [0]):
+                node, kept = self._gather_each(node)
+            case _:
+                kept = self._routed(node)
+                if rule := respelled.find(type(node)):
+                    node = self._changed(node, **rule(node, self.known))
+        self._infer(node, kept)
+        if measures and all(result not in self.traced for result in node.results):
+            self.measured.update(node.results)
+        return node
+
+    def _infer(self, node: Node, kept: Mapping[int, Axis]) -> None:
+        types = inferred_types(node)
+        if types is None:
+            raise ShapeError("it is not known what this operator gives at another size")
+        for result, inferred in zip(node.results, types, strict=True):
+            old, new = result.type.shape or (), inferred.shape
+            if new is None or len(new) != len(old):
+                raise ShapeError(f"it gave {result.type}, and would give {inferred}")
+            axes: list[Axis] = []
+            for index, (was, now) in enumerate(zip(old, new, strict=True)):
+                if index in kept and now in (None, new_size(kept[index])):
+                    axes.append(kept[index])
+                elif index in kept or now == 0 != was or (now is None and isinstance(was, int)):
+                    raise ShapeError(f"it gave {result.type}, and would give {inferred}")
+                else:
+                    axes.append((Factor(was, now),))
+            self._set_axes(result, axes)
+
+    def _changed(self, node: Node, **fields: Any) -> Node:
+        new = node.with_fields(**{k: v for k, v in fields.items() if not _same(node, k, v)})
+        return node if new is node else self._replaced(node, new)
+
+    def _replaced(self, node: Node, new: Node) -> Node:
+        vars(new)["type"] = node.type
+        self.graph.replace(node, new)
+        return new
+
+    def _routed(self, node: Node) -> dict[int, Axis]:
+        """The result's axes that are changed axes of the operands."""
+        meeting: dict[int, list[tuple[int, int, Axis]]] = {}
+        known = self.routes.get(node, ())
+        for index, x in enumerate(node.operands):
+            route = known[index] if index < len(known) else None
+            for place, axis in enumerate(self.axes(x) if x else ()):
+                end = route[place] if route and place < len(route) else FIXED
+                if isinstance(end, int):
+                    meeting.setdefault(end, []).append((index, place, axis))
+                elif end is FIXED and changes(axis):
+                    raise ShapeError(f"it is made for one size: {_operand(index, place, axis)}")
+                elif end is MIXED and has_samples(axis):
+                    raise ShapeError(f"it would mix samples: {_operand(index, place, axis)}")
+        kept = {}
+        for end, arrivals in meeting.items():
+            if moving := [axis for _, _, axis in arrivals if changes(axis)]:
+                kept[end] = max(moving, key=has_samples)
+                for arrival in arrivals:
+                    self._match(node, *arrival, kept[end], (node.results[0].type.shape or ())[end])
+        return kept
+
+    def _match(self, node: Node, index: int, place: int, axis: Axis, lead: Axis, size: Dim) -> None:
+        """See that an operand's axis changes as `lead` does, which was `size` in the result."""
+        broadcasts = isinstance(node, op.Binary | op.SelectV2 | op.BatchMatMul)
+        if changes(axis):
+            aligned = axis == lead or not has_samples(axis)
+            if old_size(axis) != size or new_size(axis) != new_size(lead) or not aligned:
+                reason = _operand(index, place, axis)
+                raise ShapeError(f"{reason}, and no longer matches the result's size {size}")
+        elif old_size(axis) != 1 or not broadcasts:
+            x = node.operands[index]
+            assert x is not None
+            if (grown := _repeated(x, place, lead)) is None:
+                raise ShapeError(
+                    f"operand {index} is {x.type}, and does not follow "
+                    f"the others from {old_size(lead)} to {new_size(lead)} on axis {place}"
+                )
+            self.graph.add(grown, position=node.position, stem=x.name or "repeated")
+            self.graph.set_operand(node, index, grown)
+            self.graph.erase_dead([x])
+
+    def _reshape(self, n: op.Reshape | op.Squeeze) -> tuple[Node, dict[int, Axis]]:
+        target = (reshape_target(n) or ()) if isinstance(n, op.Reshape) else ()
+        stretch = target.index(-1) if -1 in target else None
+        try:
+            axes = regroup(self.axes(n.x), n.type.shape or (), stretch)
+        except ShapeError:
+            computed = isinstance(n, op.Reshape) and n.shape in self.measured
+            if computed and not any(map(has_samples, self.axes(n.x))):
+                return n, {}
+            raise
+        return self._reshaped(n, n.x, axes)
+
+    def _reshaped(self, n: Node, x: Node, axes: Sequence[Axis]) -> tuple[Node, dict[int, Axis]]:
+        shape = tuple(map(new_size, axes))
+        kept = {index: axis for index, axis in enumerate(axes) if changes(axis)}
+        if (sizes := reshape_sizes(shape)) is not None:
+            return self._replaced(n, op.Reshape(x, op.i32(sizes))), kept
+        if isinstance(n, op.Squeeze) or (isinstance(n, op.Reshape) and n.shape in self.measured):
+            return n, kept
+        raise ShapeError(f"no constant target can say {shape_text(shape)}")
+
+    def _rows(self, n: op.FullyConnected) -> dict[int, Axis]:
+        """Without keep_num_dims the kernel reshapes its operand, however many rows that makes."""
+        if any(x in self.traced for x in n.operands[1:]):
+            raise ShapeError("its weights would change size")
+        shape = [(n.type.shape or ())[0], (n.weights.type.shape or [None])[-1]]
+        rows, depth = regroup(self.axes(n.x), shape, None)
+        if changes(depth):
+            raise ShapeError(f"its weights take {old_size(depth)} features, not {new_size(depth)}")
+        return {0: rows}
+
+    def _sample_axes(self, x: Node, among: Sequence[int]) -> list[int]:
+        """Those of these axes that hold samples and nothing else."""
+        axes = self.axes(x)
+        return [
+            a for a in among if a < len(axes) and has_samples(axes[a]) and old_size(axes[a]) == 1
+        ]
+
+    def _reduce_each(self, n: op.Reduce) -> tuple[Node, dict[int, Axis]]:
+        """Converters fold a Squeeze into a reduction; each sample must get its own result."""
+        before, gone = self.axes(n.x), reduced_axes(n) or []
+        gone = [axis for axis in gone if axis not in self._sample_axes(n.x, gone)]
+        if any(has_samples(before[axis]) for axis in gone):
+            raise ShapeError("it would mix samples")
+        after = [fixed(1) if index in gone else axis for index, axis in enumerate(before)]
+        each = typed(n.with_fields(axes=op.i32(gone), keep_dims=True)) if gone else n.x
+        if not gone and n.type.quantization != n.x.type.quantization:
+            raise ShapeError("it would mix samples")
+        axes = after if n.keep_dims else regroup(after, n.type.shape or (), None)
+        return self._reshaped(n, each, axes)
+
+    def _gather_each(self, n: op.GatherNd) -> tuple[Node, dict[int, Axis]]:
+        """Constant indices into the one sample become indices into each."""
+        (samples, *rest), indices = self.axes(n.x), n.indices
+        repeated = _repeated(indices, 0, samples) if isinstance(indices, Const) else None
+        if not isinstance(repeated, Const) or len(repeated.shape) < 2 or any(map(changes, rest)):
+            raise ShapeError("its indices are made for one sample")
+        array = repeated.array.copy()
+        array[..., 0] = np.indices(array.shape[:-1])[0]
+        return self._changed(n, indices=Const(array)), {0: samples}
+
+    def _call(self, n: op.If | op.StablehloComposite) -> Node:
+        passed = [self.axes(x) for x in n.inputs]
+        moving = [factor for axes in passed for axis in axes for factor in axis if factor.changes]
+        if isinstance(n, op.If) and n.condition in self.traced:
+            raise ShapeError("its condition would change size")
+        if isinstance(n, op.StablehloComposite) and not all(f.samples for f in moving):
+            raise ShapeError("its attributes may spell out the old sizes")
+        callees, returned = [copied(callee) for callee in n.subgraphs], []
+        for callee in callees:
+            declared = [node.type.shape for node in callee.inputs]
+            if callee.protected or declared != [tuple(map(old_size, axes)) for axes in passed]:
+                raise ShapeError(f"the function {callee.name!r} that it calls cannot be resized")
+            tracer = _Tracer(callee)
+            tracer.measured.update(
+                node for node, x in zip(callee.inputs, n.inputs, strict=True) if x in self.measured
+            )
+            tracer.run(dict(zip(callee.inputs, passed, strict=True)))
+            returned.append([list(tracer.axes(output.x)) for output in callee.outputs])
+        if returned[0] != returned[-1]:
+            raise ShapeError("its branches would give different sizes")
+        call = with_callees(n, callees)
+        for result, axes in zip(call.results, returned[0], strict=True):
+            self._set_axes(result, axes)
+        return call
+
+
+def _same(node: Node, field: str, value: Any) -> bool:
+    old = getattr(node, field)
+    return isinstance(old, Const) and old.type == value.type and old.data.same_bytes(value.data)
+
+
+def _operand(index: int, place: int, axis: Axis) -> str:
+    return f"axis {place} of operand {index} becomes {new_size(axis)} in place of {old_size(axis)}"
+
+
+def _repeated(x: Node, place: int, axis: Axis) -> Node | None:
+    """A constant that changes as `axis` does, if it is the same all along the changing factors."""
+    constant, sizes = stored_constant(x), [factor.new for factor in axis]
+    if constant is None or not all(isinstance(size, int) for size in sizes):
+        return None
+    quantization = constant.type.quantization
+    if constant.shape[place] != old_size(axis) or (quantization and not quantization.per_tensor):
+        return None
+    outer, inner = constant.shape[:place], constant.shape[place + 1 :]
+    type = constant.type.with_shape([*outer, new_size(axis), *inner])
+    if not type.dtype.bits or type.byte_count() > LARGEST_REPEATED_BYTES:
+        return None
+    olds: Any = [factor.old for factor in axis]
+    news: Any = sizes
+    array = constant.array.reshape(*outer, *olds, *inner)
+    first = array[(*[slice(None)] * place, *(slice(1 if f.changes else None) for f in axis))]
+    if not (array == first).all():
+        return None
+    repeated = np.broadcast_to(first, (*outer, *news, *inner)).reshape(type.static_shape or ())
+    grown = Const(repeated, type=type)
+    return grown if x is constant else typed(x.with_fields(x=grown))
