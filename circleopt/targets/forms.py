@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from circleopt import nodes as op
 from circleopt.dispatch import Table
+from circleopt.kernels import rounds_as_image_mean
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.build import reshape_sizes
 from circleopt.shape_infer import typed
@@ -148,10 +149,9 @@ def _product(n: op.BatchMatMul) -> Form:
 @form_of(op.Reduce)
 def _reduction(n: op.Reduce) -> Form | None:
     axes = axes_of(n.axes, n.x)
-    # LiteRT rounds a quantized mean differently when it has this one form, so keep out of it.
-    rounds = n.type.quantization is not None and isinstance(n, op.Mean)
-    if not axes or (rounds and n.keep_dims and (_rank(n.x), axes) == (4, [1, 2])):
+    if not axes or rounds_as_image_mean(n, axes):
         return None
+    rounds = n.type.quantization is not None and isinstance(n, op.Mean)  # unlike, with keep_dims
 
     def build(xs: list[Node], actions: list[Any]) -> Node:
         return n.with_fields(x=xs[0], axes=i32(_where(actions)), keep_dims=not rounds)

@@ -15,6 +15,7 @@ from circleopt.graph import Graph
 from circleopt.kernels import runs
 from circleopt.nodes import Effect, Foreign, Node, Out, View
 from circleopt.nodes.base import unattached
+from circleopt.passes.shapes import infer_shapes
 from circleopt.phase import GraphPass, Pass
 from circleopt.rewriting import restricted, try_replace
 from circleopt.shape_infer import typed
@@ -53,7 +54,7 @@ class Legalizer:
 
     def around(self, stages: Sequence[Sequence[Pass]]) -> list[list[Pass]]:
         """The stages, with this pass last: what the others remove needs no legalizing."""
-        *earlier, final = stages
+        *earlier, final = stages or [[infer_shapes]]
         return [[set_op_versions], *map(list, earlier), [*final, self]]
 
     # The restriction
@@ -122,21 +123,26 @@ class Legalizer:
         return [moved.get(heir, heir) for heir in heirs]
 
     def _improved(self, node: Node, graph: Graph) -> Heirs | None:
-        """For too high a rank or a missing operator, an equivalent with only the other faults.
+        """For too high a rank or a missing operator, an equivalent with fewer faults.
 
         It pays where those go later, as when a float model is quantized for the device.
         """
         found = faults(self.target, node).keys()
         if isinstance(node, View) or not (highest_rank(node) > 4 or type(node) in found):
             return None
+
+        def milder(new: Node) -> bool:
+            left = faults(self.target, new)
+            return len(left) < len(found) and type(new) not in left and highest_rank(new) <= 4
+
         for heirs in _candidates(node):
             added = [n for n in unattached(heirs) if n.code]
             core = [n for n in added if not isinstance(n, View)]
             if (
-                all(faults(self.target, n).keys() < found for n in core)
+                core
+                and all(milder(n) for n in core)
                 and (highest_rank(node) > 4 or len(core) == 1)
                 and all(runs(n, graph) for n in added)
-                and core
             ):
                 return heirs
         return None

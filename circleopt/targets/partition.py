@@ -31,7 +31,7 @@ from circleopt.targets.target import Target, faults
 _OF_THE_CALLER = ("operator_slot", "tensor_slot")
 
 
-def partition(module: Module, target: Target) -> int:
+def outline_regions(module: Module, target: Target) -> int:
     """Outline each largest acyclic region of supported operators; returns how many there were."""
     module.gather_graphs()
     names = {graph.name for graph in module.graphs}
