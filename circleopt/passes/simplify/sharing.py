@@ -1,0 +1,117 @@
+"""Computing and storing each thing once."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
+
+from circleopt import nodes as op
+from circleopt.graph import Graph
+from circleopt.nodes import Const, Node
+from circleopt.phase import GraphPass, rewrite
+
+_SAMPLE_BYTES = 256
+_COMPARED_BYTES = 4096  # larger constants are left for remove_duplicate_const to find equal
+_COMPARED_READERS = 256
+_COMMUTATIVE = (op.Add, op.Mul, op.LogicalAnd, op.LogicalOr, op.Equal, op.NotEqual)
+
+
+@rewrite(Node)
+def common_subexpression_elimination(n: Node) -> Sequence[Node] | None:
+    """Run an operator once where several with the same operands and options give the same."""
+    if not n.code:
+        return None
+    # A twin reads every operand that is no constant, so look among the fewest readers.
+    pivot = None
+    for x in n.operands:
+        if x is not None and not isinstance(x, Const):
+            if len(x.uses) == 1:
+                return None
+            if pivot is None or len(x.uses) < len(pivot.uses):
+                pivot = x
+    pivot = pivot or next(filter(None, n.operands), None)
+    for other, _ in islice(pivot.uses, _COMPARED_READERS) if pivot else ():
+        earlier = type(other) is type(n) and other is not n and other.position <= n.position
+        if earlier and _are_twins(n, other):
+            return other.results
+    return None
+
+
+def _are_twins(a: Node, b: Node) -> bool:
+    if len(a.operands) != len(b.operands):
+        return False
+    swaps = isinstance(a, _COMMUTATIVE) and not a.x.type.quantization
+    if not (
+        all(map(_same_value, a.operands, b.operands))
+        or (swaps and all(map(_same_value, a.operands, b.operands[::-1])))
+    ):
+        return False
+    same_types = [x.type for x in a.results] == [x.type for x in b.results]
+    return same_types and _options(a) == _options(b) and not (a.stateful or b.stateful)
+
+
+def _options(n: Node) -> object:
+    """The options that matter: a Cast's, and a Reshape's beside a vector, only repeat a fact."""
+    repeats = isinstance(n, op.Reshape) and n.shape is not None and n.type.static_shape is not None
+    return None if repeats or isinstance(n, op.Cast) else n.options
+
+
+def _same_value(a: Node | None, b: Node | None) -> bool:
+    if a is b:
+        return True
+    if not (isinstance(a, Const) and isinstance(b, Const)) or a.type != b.type:
+        return False
+    small = a.data.size <= _COMPARED_BYTES
+    return a.data is b.data or (small and bytes(a.data) == bytes(b.data))
+
+
+@GraphPass
+def remove_duplicate_const(graph: Graph) -> bool:
+    """Keep one of each set of constants with the same type and bytes."""
+    groups: Iterable[list[Const]] = [
+        [n for n in graph.nodes if isinstance(n, Const) and _is_shareable(n)]
+    ]
+    # Each key is dearer than the last, so that few weights are ever read.
+    for key in (_description, _sample, _checksum):
+        groups = _split(groups, key)
+    changed = False
+    for kept, *others in list(groups):
+        for other in others:
+            if other.data.same_bytes(kept.data):
+                graph.replace(other, kept)
+                changed = True
+    return changed
+
+
+def _is_shareable(n: Const) -> bool:
+    """An output has a name of its own, and a custom operator may write to what it is given."""
+    if "is_variable" in n.extras or not n.uses:
+        return False
+    return not any(isinstance(user, op.Output | op.Foreign) for user, _ in n.uses)
+
+
+def _split(
+    groups: Iterable[list[Const]], key: Callable[[Const], Hashable]
+) -> Iterator[list[Const]]:
+    for group in groups:
+        parts: dict[Hashable, list[Const]] = {}
+        for node in group:
+            parts.setdefault(key(node), []).append(node)
+        yield from (part for part in parts.values() if len(part) > 1)
+
+
+def _description(n: Const) -> Hashable:
+    return n.type, n.data.size, n.extras.get("min"), n.extras.get("max")
+
+
+def _sample(n: Const) -> Hashable:
+    return n.data if n.data.is_deferred else bytes(n.data.view()[:_SAMPLE_BYTES])
+
+
+def _checksum(n: Const) -> Hashable:
+    checksum = 0
+    if n.data.size > _SAMPLE_BYTES and not n.data.is_deferred:
+        for chunk in n.data.chunks():
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,0 +1,215 @@
+"""Slices of slices, of Concatenations and of Pads, and Concatenations of slices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from circleopt import nodes as op
+from circleopt.nodes import Act, Node, i32
+from circleopt.passes.simplify.shapes import known_shape, viewed
+from circleopt.passes.simplify.windows import Span, Window, taken, window_of
+from circleopt.phase import LocalPass, rewrite
+from circleopt.rewriting import try_replace
+from circleopt.shape_infer.rules import ints
+
+XNNPACK_CONCATENATION_OPERANDS = 5
+XNNPACK_SPLIT_PARTS = 4
+
+_SLICES = (op.Slice, op.StridedSlice)
+_SPLITS = (op.Split, op.SplitV, op.Unpack)
+
+
+def plain_window(n: Node) -> Window | None:
+    """The window of a node that neither adds nor drops an axis."""
+    window = window_of(n)
+    return window if window and window.shape == n.type.shape else None
+
+
+@rewrite(*_SLICES, *_SPLITS)
+def merge_slices(n: Node) -> Sequence[Node] | None:
+    """Take a slice of a slice, of a Concatenation or of a Pad straight from its source."""
+    x: Node = n.x  # type: ignore[attr-defined]
+    if not isinstance(x, (op.Concatenation, op.Pack, op.Pad, op.PadV2, *_SLICES)):
+        return None
+    heirs = []
+    for result in n.results:
+        window = window_of(result)
+        direct = window and _look_through(window)
+        heir = direct and viewed(direct, result.type.shape)
+        if heir is None:
+            return None
+        heirs.append(heir)
+    # Several slices are no better than one Split.
+    made = sum(heir.graph is None and not isinstance(heir, op.View) for heir in heirs)
+    return heirs if made <= 1 + (len(x.uses) == 1) else None
+
+
+def _look_through(window: Window) -> Node | None:
+    match source := window.source:
+        case op.Concatenation(fused_activation_function=Act.NONE) if source.xs[0].type.rank:
+            return _from_parts(window, source)
+        case op.Pack(xs):
+            axis = source.axis % len(window.spans)
+            spans = list(window.spans)
+            chosen = spans.pop(axis)
+            if chosen.length == 1 and known_shape(xs[chosen.start]) is not None:
+                return taken(Window(xs[chosen.start], tuple(spans)))
+        case op.Pad() | op.PadV2():
+            return _from_padded(window, source)
+        case op.Slice() | op.StridedSlice() if outer := plain_window(source):
+            return taken(Window(outer.source, tuple(map(Span.within, window.spans, outer.spans))))
+    return None
+
+
+def _from_parts(window: Window, joined: op.Concatenation) -> Node | None:
+    axis = joined.axis % len(window.spans)
+    span: Any = window.spans[axis]
+    sizes: Any = [shape[axis] if (shape := known_shape(x)) else None for x in joined.xs]
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    starts = [0, *accumulate(sizes)]
+    first, last = sorted((span.start, span.stop - span.stride))
+    for x, start, size in zip(joined.xs, starts, sizes, strict=False):
+        if start <= first and last < start + size:
+            inner = window.with_span(axis, span._replace(start=span.start - start))
+            return taken(Window(x, inner.spans))
+    if window.cut_axes == [axis] and span.stride == 1 and {first, last + 1} <= set(starts):
+        return joined.with_fields(xs=joined.xs[starts.index(first) : starts.index(last + 1)])
+    return None
+
+
+def _from_padded(window: Window, pad: op.Padded) -> Node | None:
+    margins, sizes = ints(pad.paddings), pad.x.type.static_shape
+    if margins is None or sizes is None:
+        return None
+    spans: Any = [
+        span._replace(start=span.start - before)
+        for span, before in zip(window.spans, margins[::2], strict=True)
+    ]
+    pairs = list(zip(spans, sizes, strict=True))
+    if all(
+        0 <= end < size for span, size in pairs for end in (span.start, span.stop - span.stride)
+    ):
+        return taken(Window(pad.x, tuple(spans)))
+    rows = [(-span.start, span.stop - size) for span, size in pairs]
+    if min(map(min, rows)) >= 0 and all(span.stride == 1 for span in spans):
+        return pad.with_fields(paddings=i32(rows))
+    return None
+
+
+@rewrite(op.Concatenation)
+def merge_concatenations(n: op.Concatenation) -> Node | None:
+    """Flatten nested Concatenations, drop empty operands, and rejoin neighbouring slices."""
+    if n.fused_activation_function is not Act.NONE or not (rank := n.xs[0].type.rank):
+        return None
+    axis = n.axis % rank
+    parts = [x for x in n.xs if not x.type.shape or x.type.shape[axis] != 0] or list(n.xs[:1])
+    parts = _rejoined(_flattened(parts, axis), axis)
+    return parts[0] if len(parts) == 1 else n.with_fields(xs=parts)
+
+
+def _flattened(parts: list[Node], axis: int) -> list[Node]:
+    flat: list[Node] = []
+    longest = len(parts)
+    for x in parts:
+        match x:
+            case op.Concatenation(xs, fused_activation_function=Act.NONE) if (
+                len(x.uses) == 1 and (rank := xs[0].type.rank) and x.axis % rank == axis
+            ):
+                flat += xs
+                longest = max(longest, len(xs))
+            case _:
+                flat.append(x)
+    return parts if longest <= XNNPACK_CONCATENATION_OPERANDS < len(flat) else flat
+
+
+def _rejoined(parts: list[Node], axis: int) -> list[Node]:
+    runs: list[tuple[Window | None, list[Node]]] = []
+    for x in parts:
+        window = plain_window(x) if isinstance(x, (op.Out, *_SLICES)) else None
+        if runs and (longer := _continued(runs[-1][0], window, axis)):
+            runs[-1] = longer, [*runs[-1][1], x]
+        else:
+            runs.append((window, [x]))
+    joined: list[Node] = []
+    for window, members in runs:
+        # The parts of a Split are made anyway, unless none of them is needed any more.
+        frees = any(len(x.uses) == 1 and not isinstance(x, op.Out) for x in members)
+        worth = window and len(members) > 1 and (frees or len(runs) == 1 or not window.cut_axes)
+        one = taken(window) if window and worth else None
+        joined += [one] if one else members
+    return joined
+
+
+def _continued(first: Window | None, then: Window | None, axis: int) -> Window | None:
+    if first is None or then is None or first.source is not then.source:
+        return None
+    a: Any = first.spans[axis]
+    b: Any = then.spans[axis]
+    if not (a.stride == b.stride == 1 and a.stop == b.start and isinstance(b.length, int)):
+        return None
+    same_elsewhere = first.with_span(axis, b) == then
+    return first.with_span(axis, Span(a.start, a.length + b.length)) if same_elsewhere else None
+
+
+@rewrite(op.Pack)
+def remove_unpack_and_pack(n: op.Pack) -> Node | None:
+    """Drop a Pack that puts together what an Unpack took apart."""
+    match n.xs[0]:
+        case op.Out(op.Unpack(x) as unpack) if tuple(n.xs) == unpack.results and x.type.rank:
+            return x if (n.axis - unpack.axis) % x.type.rank == 0 else None
+    return None
+
+
+@rewrite(op.StridedSlice, op.Gather, op.Out)
+def prefer_slice(n: Node) -> Node | None:
+    """Use Slice, the fastest kernel, for a StridedSlice, Gather or little-read Split that is one."""
+    if isinstance(n, op.Out) and not (
+        isinstance(n.op, _SPLITS) and n.uses and all(x is n or not x.uses for x in n.op.results)
+    ):
+        return None
+    window = window_of(n)
+    if window is None or len(window.spans) > 4 or any(span.stride != 1 for span in window.spans):
+        return None
+    if window.shape != n.type.shape and not all(isinstance(x, op.Reshape) for x in n.users):
+        return None  # dropping an axis would take an operator more
+    return taken(window, n.type.shape)
+
+
+def _split_of(n: Node) -> bool:
+    window = plain_window(n)
+    if window is None or len(window.cut_axes) != 1:
+        return False
+    source, axis = window.source, window.cut_axes[0]
+    length, size = window.shape[axis], Window.whole(source).shape[axis]
+    if not (isinstance(length, int) and isinstance(size, int)) or size % length:
+        return False
+    count = size // length
+    if not 1 < count <= min(XNNPACK_SPLIT_PARTS, len(source.uses)) or len(source.uses) > 64:
+        return False
+    siblings = {plain_window(x): x for x in source.users if isinstance(x, _SLICES)}
+    wanted = [window.with_span(axis, Span(start, length)) for start in range(0, size, length)]
+    if not all(each in siblings for each in wanted):
+        return False
+    parts = op.Split(i32(axis), source, num_splits=count).results
+    pairs = zip(wanted, parts, strict=True)
+    return sum(try_replace(siblings[each], part) for each, part in pairs) > 0
+
+
+merge_sibling_slices = LocalPass(
+    "merge_sibling_slices",
+    _SLICES,
+    _split_of,
+    "Replace two to four slices that divide a tensor evenly by one Split.",
+)
+
+
+@rewrite(op.SplitV)
+def substitute_splitv_to_split(n: op.SplitV) -> Node | None:
+    """Turn a SplitV into equal parts into a Split, which XNNPACK can run."""
+    shapes = {known_shape(part) for part in n.results}
+    if len(shapes) > 1 or None in shapes or ints(n.sizes) is None or not (axis := ints(n.axis)):
+        return None
+    return op.Split(i32(axis[0]), n.x, num_splits=n.num_splits)
