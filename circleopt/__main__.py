@@ -1,5 +1,3 @@
-import sys
+from circleopt.cli import run
 
-from circleopt.cli import main
-
-sys.exit(main())
+run()

@@ -1,29 +1,33 @@
-"""Optimizing a whole module: which passes, on which graphs, in which stages."""
+"""`optimize`: the passes, and all that guards and measures them."""
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
-from circleopt.errors import UsageError, warn
-from circleopt.graph import Graph, reachable_graphs
+from circleopt.errors import CircleOptWarning, UsageError, VerificationError, warn
+from circleopt.flags import add_profile_data, edit_interface
 from circleopt.module import Module
-from circleopt.nodes import CallOnce, Custom, If, Node, StablehloComposite, While
-from circleopt.passes.axes import unknown_axes_named
-from circleopt.passes.registry import ENTRIES, find_pass
+from circleopt.nodes import Node
+from circleopt.passes.circle2circle import EDITS, SETTINGS
 from circleopt.passes.shapes import infer_shapes
-from circleopt.phase import Pass, PhaseListener, PhaseRunner
+from circleopt.phase import Pass, PhaseListener
 from circleopt.report.summary import Figures, Summary
+from circleopt.rewriting import restricted
 from circleopt.shape_infer import infer_untyped
-from circleopt.shape_infer.arrays import suits
+from circleopt.stages import reason_to_leave, run_stages, select_stages
+from circleopt.validate import guarding
 
-# Most patterns only show once the Transposes between their parts are gone, so these go first.
-_FIRST_STAGE = (
-    "remove_dead_code",
-    "remove_redundant_transpose",
-    "fold_transpose",
-    "optimize_layout",
-)
+if TYPE_CHECKING:
+    from circleopt.files import Path
+    from circleopt.runtime.samples import Data
+    from circleopt.runtime.verdict import Verdict
+    from circleopt.targets import Target
+    from circleopt.targets.outcome import Fit
 
 
 def optimize(
@@ -31,87 +35,115 @@ def optimize(
     passes: Iterable[str | Pass] | None = None,
     *,
     skip: Iterable[str] = (),
+    target: Target | str | None = None,
+    partition: bool = False,
+    verify: bool | Path = False,
+    data: Data | None = None,
     listeners: Iterable[PhaseListener] = (),
 ) -> Summary:
     """Change `module` into a faster one that gives the same answers.
 
     `passes`, given by name or as objects, run in place of the default pipeline; `skip` names
-    passes to leave out.
+    passes to leave out. With a `target`, nothing is made that it rejects, and what it rejects is
+    replaced where that is possible; `partition` then outlines what it runs into functions.
+
+    `verify` compares the result on LiteRT with the module as it was, or with the file that it
+    names, on `data` if given. Unless they agree, VerificationError names the pass to blame.
     """
-    stages = select_stages(passes, skip)
-    module.gather_graphs()
-    for graph in reversed(module.graphs):
-        infer_untyped(graph)
-    before, tally = Figures.of(module), _Tally()
-    run_stages(module, stages, [tally, *listeners])
-    return Summary(before, Figures.of(module), dict(tally.changes))
-
-
-def select_stages(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> list[list[Pass]]:
     if isinstance(passes, str) or isinstance(skip, str):
         raise UsageError("give pass names in a list, even a single one")
-    skipped = {find_pass(name).name for name in skip}
-    if passes is None:
-        chosen = [entry.implementation for entry in ENTRIES.values() if entry.default]
-    else:
-        chosen = [find_pass(each) if isinstance(each, str) else each for each in passes]
-    if unfit := [each for each in chosen if not (hasattr(each, "name") and hasattr(each, "run"))]:
-        raise UsageError(f"{unfit[0]!r} is no pass: it needs a name and a run(graph) method")
-    if not chosen:
-        return []
-    chosen = [each for each in chosen if each.name not in skipped and each is not infer_shapes]
-    first = [each for each in chosen if each.name in _FIRST_STAGE]
-    stages = [first, chosen] if passes is None else [chosen]
-    return [[infer_shapes, *stage] for stage in stages]
+    if partition and target is None:
+        raise UsageError("partitioning needs a target")
+    if data is not None and not verify:
+        raise UsageError("input data is only used to verify")
+    flags, passes = _split_flags(passes)
+    stages = select_stages(passes, skip)
+    if target is not None:
+        from circleopt.targets import find_target
 
+        target = find_target(target)
+    change = partial(_change, stages=stages, target=target, partition=partition)
 
-def run_stages(
-    module: Module, stages: Sequence[Sequence[Pass]], listeners: Sequence[PhaseListener] = ()
-) -> None:
-    if stages and (reason := _reason_to_leave(module)):
-        warn(f"not optimized: {reason}")
-    elif stages:
-        for graph in _safe_graphs(module):
-            with unknown_axes_named(graph):
-                for stage in stages:
-                    PhaseRunner(graph, listeners=listeners).run(stage)
+    with ExitStack() as guards:
+        if "mute_warnings" in flags:
+            guards.enter_context(
+                warnings.catch_warnings(action="ignore", category=CircleOptWarning)
+            )
         module.gather_graphs()
+        for graph in reversed(module.graphs):
+            infer_untyped(graph)
+        before, tally = Figures.of(module), _Tally()
+        if "disable_validation" not in flags:
+            guards.enter_context(guarding(module, refuse=bool(stages or target)))
+        if "generate_profile_data" in flags:
+            add_profile_data(module)
+        if flags & EDITS.keys():
+            edit_interface(module, flags)
+            verify = bool(verify)  # the file no longer has this interface
+        original = module.copy() if verify else module
+        if regions := change(module, [tally, *listeners]):
+            tally.changes["partition"] = regions
+        reference = original if isinstance(verify, bool) else verify
+        verdict = _verified(module, reference, data, original, change) if verify else None
+    fit = None if target is None else _fit(module, target)
+    return Summary(before, Figures.of(module), dict(tally.changes), fit, verdict)
 
 
-def _reason_to_leave(module: Module) -> str | None:
-    names = {entry.name for entry in module.metadata}
-    if "COMPRESSION_METADATA" in names:
-        return "its constants are compressed; optimize before compressing"
-    if "CIRCLE_TRAINING" in names:
-        return "its training metadata needs the operators as they are"
-    if "OfflineMemoryAllocation" in names and any(isinstance(n, Custom) for n in module.main.nodes):
-        return "its custom operators may rely on its memory plan; optimize before compiling"
-    return None
+def _split_flags(passes: Iterable[str | Pass] | None) -> tuple[set[str], list[str | Pass] | None]:
+    """Take out circle2circle's edits and settings. Settings alone leave the default pipeline."""
+    if passes is None:
+        return set(), None
+    named = list(passes)
+    flags = {each for each in named if isinstance(each, str) and each in (*EDITS, *SETTINGS)}
+    rest = [each for each in named if not (isinstance(each, str) and each in flags)]
+    return flags, None if flags and not rest and flags <= SETTINGS.keys() else rest
 
 
-def _safe_graphs(module: Module) -> Iterator[Graph]:
-    """The graphs whose declared types can be trusted, callers first."""
-    called = {callee for graph in module.graphs for n in graph.nodes for callee in n.subgraphs}
-    roots = [graph for graph in module.graphs if graph not in called or graph is module.main]
-    calls = [node for graph in module.graphs for node in graph.nodes if node.subgraph_options]
-    unsafe = set(
-        reachable_graphs(g for call in calls if not _keeps_to_types(call) for g in call.subgraphs)
-    )
-    for graph in reachable_graphs(roots):
-        if graph in module.graphs and not graph.protected and graph not in unsafe:
-            yield graph
+def _change(
+    module: Module,
+    listeners: Sequence[PhaseListener],
+    stages: Sequence[Sequence[Pass]],
+    target: Target | None,
+    partition: bool,
+) -> int:
+    """Returns how many regions were outlined."""
+    if target is None:
+        run_stages(module, stages, listeners)
+        return 0
+    from circleopt.targets.legalize import Legalizer
+    from circleopt.targets.partition import outline_regions
+
+    legalizer = Legalizer(target)
+    with restricted(legalizer.permits):
+        run_stages(module, legalizer.around(stages), listeners)
+    return outline_regions(module, target) if partition and not reason_to_leave(module) else 0
 
 
-def _keeps_to_types(call: Node) -> bool:
-    """Runtimes resize a callee to what it is passed, which may then be not what it declares."""
-    match call:
-        case If() | StablehloComposite():
-            passed = [[x.type for x in call.inputs]]
-        case While():
-            passed = [[x.type for x in call.inputs], [n.x.type for n in call.body_subgraph.outputs]]
-        case _:  # StableHLO kernels look for one particular operator in their callee
-            return isinstance(call, CallOnce)
-    return all(suits(callee, types) for callee in call.subgraphs for types in passed)
+def _fit(module: Module, target: Target) -> Fit:
+    from circleopt.report.inspection import macs
+    from circleopt.targets.outcome import Fit
+
+    return Fit.of(module, target, macs)
+
+
+def _verified(
+    module: Module,
+    reference: Module | Path,
+    data: Data | None,
+    original: Module,
+    change: Callable[[Module, Sequence[PhaseListener]], object],
+) -> Verdict:
+    from circleopt.bisection import first_breaking_change
+    from circleopt.runtime.verification import verify
+
+    verdict = verify(reference, module, data=data)
+    for warning in verdict.warnings:
+        warn(warning)
+    if verdict.ok:
+        return verdict
+    if culprit := first_breaking_change(original, change, data=data):
+        raise VerificationError(f"{verdict}\n{culprit}", verdict, culprit.pass_name)
+    raise VerificationError(str(verdict), verdict)
 
 
 class _Tally(PhaseListener):

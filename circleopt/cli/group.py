@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from importlib import import_module
-from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import click
 
 from circleopt import __version__
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 COMMANDS = ("optimize", "passes", "inspect", "print", "diff", "check", "verify", "bench")
 """Each is the `command` of the module of that name."""
@@ -18,7 +21,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS or not find_spec(f"circleopt.cli.{cmd_name}"):
+        if cmd_name not in COMMANDS:
             return None
         command: click.Command = import_module(f"circleopt.cli.{cmd_name}").command
         return command
@@ -28,8 +31,29 @@ class _Commands(click.Group):
             args = ["optimize", *args]
         return super().parse_args(ctx, args)
 
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage(ctx.command_path, "IN OUT [OPTIONS]")
+        formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix="       ")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        optimize = self.get_command(ctx, "optimize")
+        assert optimize is not None
+        parameters = [*optimize.params, *self.get_params(ctx)]
+        with formatter.section("Options"):
+            formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))])
+        self.format_commands(ctx, formatter)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        from click.shell_completion import CompletionItem
+
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="circleopt %(version)s")
 def circleopt() -> None:
-    """Make Circle and TFLite models faster."""
+    """Make Circle and TFLite models faster.
+
+    IN is a .circle, .tflite, .ctxt or .onnx file. OUT's extension picks the format. Each of
+    circle2circle's flags, such as --fuse_instnorm, means its --pass.
+    """

@@ -3,24 +3,141 @@
 from __future__ import annotations
 
 import json
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
 
 import click
 
+from circleopt.cli.edits import Edits, apply_edits, edit_options, load_arguments
+from circleopt.errors import CircleOptWarning, VerificationError
 
-@click.command("optimize")
-@click.argument("source", metavar="IN")
-@click.argument("destination", metavar="OUT")
-@click.option("-O", "level", type=click.Choice(["0", "1"]), default="1")
-@click.option("--pass", "passes", multiple=True)
-@click.option("--skip", multiple=True)
+
+class _WithFlags(click.Command):
+    """Reads each of circle2circle's flags, which all have an underscore, as its `--pass`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = {name for parameter in self.params for name in parameter.opts}
+        for index, word in enumerate(args[: args.index("--")] if "--" in args else args):
+            flag = word.partition("=")[0]
+            if flag.startswith("--") and "_" in flag and flag not in own:
+                from circleopt.passes.registry import require_flag
+
+                require_flag(flag.removeprefix("--"))
+                args[index] = f"--pass={word.removeprefix('--')}"
+        return super().parse_args(ctx, args)
+
+
+def _names(_: click.Context, __: click.Parameter, lists: Iterable[str]) -> list[str]:
+    return [name.strip() for names in lists for name in names.split(",")]
+
+
+def _pass_names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    from circleopt.passes.registry import list_passes
+
+    return [row.name for row in list_passes() if row.name.startswith(start)]
+
+
+def _passes(flag: str, name: str, help: str) -> Any:
+    listed: dict[str, Any] = {"multiple": True, "callback": _names, "shell_complete": _pass_names}
+    return click.option(flag, name, metavar="NAME", help=help, **listed)
+
+
+@click.command("optimize", cls=_WithFlags)
+@click.argument("source", metavar="IN", type=click.Path(readable=False))
+@click.argument("destination", metavar="OUT", type=click.Path(readable=False))
+@click.option(
+    "-O",
+    "level",
+    type=click.Choice(["0", "1"]),
+    help="-O1 is the default pipeline; -O0 runs no pass.",
+)
+@_passes("--pass", "passes", "Run only these passes; repeatable, or comma-separated.")
+@_passes("--skip", "skip", "Leave out these passes.")
+@click.option("--verify", is_flag=True, help="Compare the result with IN on LiteRT before writing.")
+@click.option("--data", metavar="FILE.npz", type=click.Path(), help="Inputs for --verify.")
+@click.option("--target", metavar="T", help="Suit the model to this device.")
+@click.option("--partition", is_flag=True, help="Outline what the target runs into functions.")
+@edit_options
+@click.option("--drop-unknown-fields", is_flag=True, help="Lose fields of a newer schema.")
+@click.option("--report", metavar="FILE.html", type=click.Path(), help="Write a page on the run.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@click.option("-q", "--quiet", is_flag=True, help="Print no summary and no progress.")
+@click.option("-v", "--verbose", is_flag=True, help="Also print what each pass did.")
 def command(
-    source: str, destination: str, level: str, passes: tuple[str, ...], skip: tuple[str, ...]
-) -> None:
-    """Optimize IN and write it to OUT."""
-    from circleopt import files, pipeline
+    source: str,
+    destination: str,
+    level: str | None,
+    passes: list[str],
+    skip: list[str],
+    verify: bool,
+    data: str | None,
+    target: str | None,
+    partition: bool,
+    edits: Edits,
+    drop_unknown_fields: bool,
+    report: str | None,
+    as_json: bool,
+    quiet: bool,
+    verbose: bool,
+) -> int:
+    """Optimize IN and write the result to OUT.
 
-    module = files.load(source)
-    files.convert(module, files.format_for(destination, module))
-    summary = pipeline.optimize(module, [] if level == "0" else passes or None, skip=skip)
-    files.save(module, destination)
-    click.echo(json.dumps(summary.as_json()))
+    IN is a .circle, .tflite, .ctxt or .onnx file. OUT's extension picks the format. Each of
+    circle2circle's flags, such as --fuse_instnorm, means its --pass.
+    """
+    from circleopt import files
+    from circleopt.cli.progress import ProgressBar
+    from circleopt.cli.summary import summary_lines
+    from circleopt.pipeline import optimize
+    from circleopt.report.summary import Figures
+
+    if level == "0" and passes:
+        raise click.UsageError("-O0 runs no pass, so it cannot go with --pass or a pass's flag")
+    if "mute_warnings" in passes:
+        warnings.simplefilter("ignore", CircleOptWarning)
+    for path in filter(None, (destination, report)):
+        files.require_writable(path)
+    try:
+        with ProgressBar(not quiet) as progress, files.blaming(source):
+            module = files.load(
+                source, drop_unknown_fields=drop_unknown_fields, **load_arguments(edits)
+            )
+            loaded, old_size = Figures.of(module), os.path.getsize(source)
+            notes = apply_edits(module, edits)
+            files.convert(module, files.format_for(destination, module))
+            if report:
+                from circleopt.report import html
+
+                original = html.snapshot(module)
+            summary = optimize(
+                module,
+                [] if level == "0" else passes or None,
+                skip=skip,
+                target=target,
+                partition=partition,
+                verify=verify and (any(edits) or not os.path.isfile(source) or source),
+                data=data,
+                listeners=[progress],
+            )._replace(before=loaded)
+            progress.activity = "writing"
+            files.save(module, destination)
+    except VerificationError as error:
+        click.echo(f"{error}\nerror: {destination} was not written", err=True)
+        if as_json:
+            click.echo(json.dumps({"verdict": error.verdict.as_json(), "pass": error.pass_name}))
+        return 1
+    if report:
+        files.write_atomically(report, [html.render(original, module, summary).encode()])
+    sizes = old_size, os.path.getsize(destination)
+    if as_json:
+        facts = summary.as_json()
+        facts["before"]["file_bytes"], facts["after"]["file_bytes"] = sizes
+        click.echo(json.dumps(facts))
+    elif not quiet:
+        lines = summary_lines(summary, sizes, per_pass=verbose, partitioned=partition)
+        click.echo("\n".join(lines))
+    for note in notes:  # the caller cannot use the model without these
+        click.echo(note, err=as_json or quiet)
+    return 0

@@ -60,3 +60,13 @@ def list_passes() -> list[Listing]:
         for name, kind, text in rows
         for summary in [text.strip().partition("\n")[0]]
     ]
+
+
+def require_flag(name: str) -> None:
+    """Refuse all but the flags of circle2circle that are supported."""
+    if name in UNSUPPORTED:
+        find_pass(name)
+    if name not in FLAGS:
+        flag, flags = f"--{name}", [f"--{each}" for each in sorted(FLAGS)]
+        hint = f"; give it as --pass {name}" if name in ENTRIES else suggestion(flag, flags)
+        raise UsageError(f"there is no option {flag!r}{hint}")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from circleopt.module import Module
 from circleopt.nodes import Const, Encoded, Node, Transpose
 from circleopt.passes.build import moves_data, stored_constant
+
+if TYPE_CHECKING:
+    from circleopt.runtime.verdict import Verdict
+    from circleopt.targets.outcome import Fit
 
 
 def transposed_bytes(node: Node) -> int:
@@ -43,6 +47,8 @@ class Summary(NamedTuple):
     after: Figures
     passes: dict[str, int]
     """How many changes each pass made, for those that made any."""
+    target: Fit | None = None
+    verdict: Verdict | None = None
 
     @property
     def changed(self) -> bool:
@@ -53,4 +59,6 @@ class Summary(NamedTuple):
             "before": self.before._asdict(),
             "after": self.after._asdict(),
             "passes": self.passes,
+            **({} if self.target is None else {"target": self.target.as_json()}),
+            **({} if self.verdict is None else {"verdict": self.verdict.as_json()}),
         }

@@ -104,7 +104,7 @@ def _weights(start: Node, exempt: Callable[[Node], bool]) -> list[Weight] | None
 
 def _is_plain(weight: Weight, count: Dim) -> bool:
     operand = weight.node.operands[weight.operand]
-    stored = operand and stored_constant(operand)
+    stored = stored_constant(operand) if operand else None
     if not stored or not stored.shape or stored.shape[weight.axis] != count:
         return False
     quantization = stored.type.quantization

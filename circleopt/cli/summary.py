@@ -1,0 +1,32 @@
+"""What `circleopt IN OUT` prints when it is done."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from circleopt.cli.targets import fit_lines
+from circleopt.report.inspection import byte_text
+from circleopt.report.summary import Summary
+
+
+def summary_lines(
+    summary: Summary, file_bytes: tuple[int, int], *, per_pass: bool, partitioned: bool
+) -> Iterator[str]:
+    before, after = summary.before, summary.after
+    yield f"{'':12}{'before':>11}{'after':>11}"
+    for label, (old, new), text in (
+        ("ops", (before.ops, after.ops), "{:,}".format),
+        ("transposes", (before.transposes, after.transposes), "{:,}".format),
+        ("bytes moved", (before.transposed_bytes, after.transposed_bytes), byte_text),
+        ("size", file_bytes, byte_text),
+    ):
+        change = f"{new / old - 1:+8.0%}" if old and abs(new / old - 1) > 0.005 else ""
+        yield f"{label:12}{text(old):>11}{text(new):>11}{change}"
+    if per_pass and summary.passes:
+        yield "\nchanges  pass"
+        yield from (f"{count:7,}  {name}" for name, count in summary.passes.items())
+    if summary.target is not None:
+        yield ""
+        yield from fit_lines(summary.target, partitioned)
+    if summary.verdict is not None:
+        yield f"\n{summary.verdict}"
