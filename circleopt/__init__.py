@@ -3,59 +3,73 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from circleopt.errors import CircleOptError, CircleOptWarning
-    from circleopt.files import load, save
-    from circleopt.graph import Graph
-    from circleopt.module import Module, Signature
-    from circleopt.phase import PhaseListener, PhaseRunner, PhaseStrategy, rewrite
-    from circleopt.pipeline import optimize
-    from circleopt.types import DType, Quantization, Type
-
 __version__ = "0.1.0"
 
-# Names load on first use, so that `circleopt --help` does not wait for numpy.
-_HOMES = {
-    "CircleOptError": "errors",
-    "CircleOptWarning": "errors",
-    "DType": "types",
-    "Graph": "graph",
-    "Module": "module",
-    "PhaseListener": "phase",
-    "PhaseRunner": "phase",
-    "PhaseStrategy": "phase",
-    "Quantization": "types",
-    "Signature": "module",
-    "Type": "types",
-    "load": "files",
-    "optimize": "pipeline",
-    "rewrite": "phase",
-    "save": "files",
-}
+if TYPE_CHECKING:
+    from circleopt import edit as edit
+    from circleopt import nodes as nodes
+    from circleopt import passes as passes
+    from circleopt import targets as targets
+    from circleopt.edit import rename_axis as rename_axis
+    from circleopt.equality import assert_structural_equal as assert_structural_equal
+    from circleopt.equality import structural_equal as structural_equal
+    from circleopt.errors import CircleOptError as CircleOptError
+    from circleopt.errors import CircleOptWarning as CircleOptWarning
+    from circleopt.errors import VerificationError as VerificationError
+    from circleopt.files import load as load
+    from circleopt.files import save as save
+    from circleopt.formats.text import parse as parse
+    from circleopt.formats.text import to_text as to_text
+    from circleopt.graph import Graph as Graph
+    from circleopt.module import Module as Module
+    from circleopt.module import Signature as Signature
+    from circleopt.passes.registry import list_passes as list_passes
+    from circleopt.phase import PhaseListener as PhaseListener
+    from circleopt.phase import PhaseRunner as PhaseRunner
+    from circleopt.phase import PhaseStrategy as PhaseStrategy
+    from circleopt.phase import rewrite as rewrite
+    from circleopt.pipeline import optimize as optimize
+    from circleopt.report.check import check as check
+    from circleopt.report.diff import diff as diff
+    from circleopt.report.inspection import inspect as inspect
+    from circleopt.runtime.bench import bench as bench
+    from circleopt.runtime.verification import verify as verify
+    from circleopt.targets import Target as Target
+    from circleopt.types import DType as DType
+    from circleopt.types import Quantization as Quantization
+    from circleopt.types import Type as Type
 
-__all__ = [
-    "CircleOptError",
-    "CircleOptWarning",
-    "DType",
-    "Graph",
-    "Module",
-    "PhaseListener",
-    "PhaseRunner",
-    "PhaseStrategy",
-    "Quantization",
-    "Signature",
-    "Type",
-    "load",
-    "optimize",
-    "rewrite",
-    "save",
-]
+# Names load on first use, so that `circleopt --help` does not wait for numpy.
+_PUBLIC = {
+    "edit": ("rename_axis",),
+    "equality": ("assert_structural_equal", "structural_equal"),
+    "errors": ("CircleOptError", "CircleOptWarning", "VerificationError"),
+    "files": ("load", "save"),
+    "formats.text": ("parse", "to_text"),
+    "graph": ("Graph",),
+    "module": ("Module", "Signature"),
+    "passes.registry": ("list_passes",),
+    "phase": ("PhaseListener", "PhaseRunner", "PhaseStrategy", "rewrite"),
+    "pipeline": ("optimize",),
+    "report.check": ("check",),
+    "report.diff": ("diff",),
+    "report.inspection": ("inspect",),
+    "runtime.bench": ("bench",),
+    "runtime.verification": ("verify",),
+    "targets": ("Target",),
+    "types": ("DType", "Quantization", "Type"),
+}
+_HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
 
 if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name):
-        if name in ("nodes", "passes"):
+        if name in ("edit", "nodes", "passes", "targets"):
             return import_module(f"circleopt.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'circleopt' has no attribute {name!r}")
         return getattr(import_module(f"circleopt.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

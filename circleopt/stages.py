@@ -17,6 +17,10 @@ from circleopt.shape_infer.arrays import suits
 # Most patterns only show once the Transposes between their parts are gone, so these go first.
 _FIRST_STAGE = (
     "remove_dead_code",
+    "fold_shape",
+    "fold_constants",
+    "fold_reshape_target",
+    "remove_idle_movement",
     "remove_redundant_transpose",
     "fold_transpose",
     "optimize_layout",

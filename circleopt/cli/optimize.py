@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from circleopt.cli.edits import Edits, apply_edits, edit_options, load_arguments
+from circleopt.cli.edits import Edits, apply_edits, edit_options
 from circleopt.errors import CircleOptWarning, VerificationError
 
 
@@ -101,9 +101,7 @@ def command(
         files.require_writable(path)
     try:
         with ProgressBar(not quiet) as progress, files.blaming(source):
-            module = files.load(
-                source, drop_unknown_fields=drop_unknown_fields, **load_arguments(edits)
-            )
+            module = files.load(source, drop_unknown_fields=drop_unknown_fields)
             loaded, old_size = Figures.of(module), os.path.getsize(source)
             notes = apply_edits(module, edits)
             files.convert(module, files.format_for(destination, module))
