@@ -133,7 +133,7 @@ class _GraphReader:
         self.file, self.record, self.note = file, record, note
         self.tensors: tuple[Record, ...] = record.get("tensors", ())
         self.nodes: dict[int, Node] = {}
-        self.described: set[int] = set()
+        self.described: dict[int, StoredTensor] = {}
         self.keeps_tensor_slots = bool(file.metadata_names & INDEXES_TENSORS)
         self.keeps_operator_slots = bool(file.metadata_names & INDEXES_OPERATORS)
 
@@ -144,7 +144,9 @@ class _GraphReader:
         made = self._operators(operators)
         outputs = [self._output(index) for index in record.get("outputs", ())]
         unread = [i for i in range(len(self.tensors)) if i not in self.nodes]
-        leaves = [self._value(index) for index in unread if index not in self.described]
+        for index in unread:  # which may turn out to have others of them as its scales
+            self._value(index)
+        leaves = [self.nodes[index] for index in unread if index not in self.described]
         Graph.__init__(
             graph,
             [self.nodes[index] for index in record.get("inputs", ())],  # type: ignore[misc]
@@ -279,9 +281,10 @@ class _GraphReader:
         return self.file.blobs[buffer] if buffer else None
 
     def _stored_tensor(self, index: int) -> StoredTensor:
-        self.described.add(index)
-        fields = self._fields(index, constant=True, details=False)
-        return StoredTensor(fields["name"], fields["type"], self._data(index), fields["extras"])
+        if index not in self.described:
+            fields = self._fields(index, constant=True, details=False)
+            self.described[index] = StoredTensor(data=self._data(index), **fields)
+        return self.described[index]
 
     def _fields(
         self, index: int, constant: bool, ranked: bool = True, details: bool = True

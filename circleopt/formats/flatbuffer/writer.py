@@ -213,8 +213,9 @@ class _GraphWriter:
         for node in order:
             details = node.type.quantization and node.type.quantization.details
             if details or "intermediates" in node.extras:
-                for stored in (*node.extras.get("intermediates", ()), *(details or {}).values()):
-                    if isinstance(stored, StoredTensor):
+                scales = map((details or {}).get, TENSOR_REFERENCES)
+                for stored in (*node.extras.get("intermediates", ()), *scales):
+                    if stored is not None:
                         found[id(stored)] = stored
         described = list(found.values())
         if all("tensor_slot" in subject.extras for subject in described):
