@@ -51,7 +51,9 @@ def has_samples(axis: Iterable[Factor]) -> bool:
     return any(factor.samples for factor in axis)
 
 
-def regroup(axes: Sequence[Axis], shape: Sequence[Dim], stretch: int | None) -> list[Axis]:
+def regroup(
+    axes: Sequence[Axis], shape: Sequence[Dim], stretch: int | None, features_last: bool = True
+) -> list[Axis]:
     """The axes after a Reshape that gave `shape`, of which axis `stretch` was written as -1."""
     before, after = (shape_text(list(map(size, axes))) for size in (old_size, new_size))
     ambiguous = ShapeError(
@@ -64,8 +66,9 @@ def regroup(axes: Sequence[Axis], shape: Sequence[Dim], stretch: int | None) -> 
         units = [queue.popleft() for _ in list(takewhile(lambda f: f.old == 1, queue))]
         for index, factor in enumerate(units):
             if factor.changes:
-                home = _home(units, index, range(previous + 1, axis), stretch, len(shape))
-                if home is None:
+                is_last = axis >= len(shape) - features_last
+                home = _home(units, index, range(previous + 1, axis), stretch, is_last)
+                if home is None or not shape:
                     raise ambiguous
                 result[home].append(factor)
         need = shape[axis] if axis < len(shape) else 1
@@ -97,7 +100,7 @@ def _simplified(factors: Iterable[Factor]) -> list[Factor]:
 
 
 def _home(
-    units: Sequence[Factor], index: int, free: range, stretch: int | None, rank: int
+    units: Sequence[Factor], index: int, free: range, stretch: int | None, is_last: bool
 ) -> int | None:
     """The axis that takes a factor which was 1, where the target has the `free` axes of size 1."""
     factor = units[index]
@@ -110,9 +113,7 @@ def _home(
     # Any choice is safe, since an operator that would mix samples is refused.
     if free:
         return free.start
-    if free.stop >= rank - 1 and free.start > 0:
-        return free.start - 1  # the last axis usually holds features
-    return free.stop if rank else None
+    return free.start - 1 if is_last and free.start else free.stop
 
 
 def _split(

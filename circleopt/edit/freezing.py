@@ -51,6 +51,10 @@ def freeze(
             if output.type.dtype is not DType.NONE:
                 graph.set_type(output, settle(output.type, output.x.type))
     for node in graph.nodes:
+        if isinstance(node, op.TransposeConv | op.Conv3DTranspose):
+            batches = {(x.type.shape or [None])[0] for x in (node.x, node)}
+            if sum(isinstance(size, int) for size in batches) > 1:
+                raise ShapeError.of(graph.problem(node, "it is made for another batch size"))
         too_long = any(isinstance(size, int) and size >> 31 for size in node.type.shape or ())
         if too_long or node.type.byte_count() > MAX_TENSOR_BYTES:
             raise ShapeError.of(graph.problem(node, f"{node.type} is more than a file can hold"))

@@ -24,22 +24,22 @@ from circleopt.edit.factors import (
 )
 from circleopt.edit.freezing import copied, with_callees
 from circleopt.edit.ports import shape_extras, stand_ins
-from circleopt.edit.respelling import Known, respelled
+from circleopt.edit.respelling import Known, repeated, respelled
 from circleopt.edit.routes import FIXED, MIXED, Route, routes
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.passes.axes import unknown_axes_named
-from circleopt.passes.build import reshape_sizes, stored_constant
-from circleopt.shape_infer import infer, inferred_types, typed
+from circleopt.passes.build import reshape, reshape_sizes
+from circleopt.shape_infer import has_rule, infer, inferred_types, typed
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.movement import reshape_target
 from circleopt.shape_infer.neural import reduced_axes
 from circleopt.types import Dim, DType, Shape, dim
 from circleopt.types.tensor import shape_text
 
+_BROADCAST = (op.Binary, op.SelectV2, op.BatchMatMul)
 _UNNAMED = "?new"  # no name of a user's can start so
-LARGEST_REPEATED_BYTES = 1 << 28
 
 
 def resize(graph: Graph, shapes: Mapping[Node, Shape]) -> None:
@@ -125,6 +125,8 @@ class _Tracer:
 
     def _follow(self, node: Node) -> Node:
         """Adapt an operator to its operands; returns what then stands in its place."""
+        if not has_rule(type(node)) or isinstance(node, op.While):
+            raise ShapeError("it is not known what this operator does at another size")
         if any(result.type.shape is None for result in node.results):
             raise ShapeError("the rank of its result is not known")
         measures = isinstance(node, op.Shape) or not self.measured.isdisjoint(node.operands)
@@ -152,10 +154,7 @@ class _Tracer:
         return node
 
     def _infer(self, node: Node, kept: Mapping[int, Axis]) -> None:
-        types = inferred_types(node)
-        if types is None:
-            raise ShapeError("it is not known what this operator gives at another size")
-        for result, inferred in zip(node.results, types, strict=True):
+        for result, inferred in zip(node.results, inferred_types(node) or (), strict=True):
             old, new = result.type.shape or (), inferred.shape
             if new is None or len(new) != len(old):
                 raise ShapeError(f"it gave {result.type}, and would give {inferred}")
@@ -184,6 +183,9 @@ class _Tracer:
         known = self.routes.get(node, ())
         for index, x in enumerate(node.operands):
             route = known[index] if index < len(known) else None
+            if x and route and (widened := self._widened(node, x)):
+                self.graph.set_operand(node, index, widened)
+                x, route = widened, [*range(len(self.axes(widened)) - len(route)), *route]
             for place, axis in enumerate(self.axes(x) if x else ()):
                 end = route[place] if route and place < len(route) else FIXED
                 if isinstance(end, int):
@@ -200,18 +202,31 @@ class _Tracer:
                     self._match(node, *arrival, kept[end], (node.results[0].type.shape or ())[end])
         return kept
 
+    def _widened(self, node: Node, x: Node) -> Node | None:
+        """An operand of too low a rank, with the samples where broadcasting had put a 1."""
+        axes, shape = self.axes(x), node.type.shape or ()
+        if not (isinstance(node, _BROADCAST) and 0 < len(axes) < len(shape) and shape[0] == 1):
+            return None
+        if not axes[0][0].samples:
+            return None
+        added = [axes[0][:1], *[fixed(1)] * (len(shape) - len(axes) - 1)]
+        wide = [*added, axes[0][1:] or fixed(1), *axes[1:]]
+        if (widened := reshape(x, list(map(new_size, wide)))) is not None:
+            self.graph.add(widened, position=node.position, stem=x.name or "widened")
+            self.traced[widened] = wide
+        return widened
+
     def _match(self, node: Node, index: int, place: int, axis: Axis, lead: Axis, size: Dim) -> None:
         """See that an operand's axis changes as `lead` does, which was `size` in the result."""
-        broadcasts = isinstance(node, op.Binary | op.SelectV2 | op.BatchMatMul)
         if changes(axis):
             aligned = axis == lead or not has_samples(axis)
             if old_size(axis) != size or new_size(axis) != new_size(lead) or not aligned:
                 reason = _operand(index, place, axis)
                 raise ShapeError(f"{reason}, and no longer matches the result's size {size}")
-        elif old_size(axis) != 1 or not broadcasts:
+        elif old_size(axis) != 1 or not isinstance(node, _BROADCAST):
             x = node.operands[index]
             assert x is not None
-            if (grown := _repeated(x, place, lead)) is None:
+            if (grown := repeated(x, place, lead)) is None:
                 raise ShapeError(
                     f"operand {index} is {x.type}, and does not follow "
                     f"the others from {old_size(lead)} to {new_size(lead)} on axis {place}"
@@ -224,7 +239,8 @@ class _Tracer:
         target = (reshape_target(n) or ()) if isinstance(n, op.Reshape) else ()
         stretch = target.index(-1) if -1 in target else None
         try:
-            axes = regroup(self.axes(n.x), n.type.shape or (), stretch)
+            columns = any(isinstance(user, op.BatchMatMul) and user.y is n for user in n.users)
+            axes = regroup(self.axes(n.x), n.type.shape or (), stretch, features_last=not columns)
         except ShapeError:
             computed = isinstance(n, op.Reshape) and n.shape in self.measured
             if computed and not any(map(has_samples, self.axes(n.x))):
@@ -274,10 +290,10 @@ class _Tracer:
     def _gather_each(self, n: op.GatherNd) -> tuple[Node, dict[int, Axis]]:
         """Constant indices into the one sample become indices into each."""
         (samples, *rest), indices = self.axes(n.x), n.indices
-        repeated = _repeated(indices, 0, samples) if isinstance(indices, Const) else None
-        if not isinstance(repeated, Const) or len(repeated.shape) < 2 or any(map(changes, rest)):
+        each = repeated(indices, 0, samples) if (indices.type.rank or 0) > 1 else None
+        if not isinstance(each, Const) or any(map(changes, rest)):
             raise ShapeError("its indices are made for one sample")
-        array = repeated.array.copy()
+        array = each.array.copy()
         array[..., 0] = np.indices(array.shape[:-1])[0]
         return self._changed(n, indices=Const(array)), {0: samples}
 
@@ -314,26 +330,3 @@ def _same(node: Node, field: str, value: Any) -> bool:
 
 def _operand(index: int, place: int, axis: Axis) -> str:
     return f"axis {place} of operand {index} becomes {new_size(axis)} in place of {old_size(axis)}"
-
-
-def _repeated(x: Node, place: int, axis: Axis) -> Node | None:
-    """A constant that changes as `axis` does, if it is the same all along the changing factors."""
-    constant, sizes = stored_constant(x), [factor.new for factor in axis]
-    if constant is None or not all(isinstance(size, int) for size in sizes):
-        return None
-    quantization = constant.type.quantization
-    if constant.shape[place] != old_size(axis) or (quantization and not quantization.per_tensor):
-        return None
-    outer, inner = constant.shape[:place], constant.shape[place + 1 :]
-    type = constant.type.with_shape([*outer, new_size(axis), *inner])
-    if not type.dtype.bits or type.byte_count() > LARGEST_REPEATED_BYTES:
-        return None
-    olds: Any = [factor.old for factor in axis]
-    news: Any = sizes
-    array = constant.array.reshape(*outer, *olds, *inner)
-    first = array[(*[slice(None)] * place, *(slice(1 if f.changes else None) for f in axis))]
-    if not (array == first).all():
-        return None
-    repeated = np.broadcast_to(first, (*outer, *news, *inner)).reshape(type.static_shape or ())
-    grown = Const(repeated, type=type)
-    return grown if x is constant else typed(x.with_fields(x=grown))

@@ -13,10 +13,13 @@ from circleopt.dispatch import Table
 from circleopt.edit.factors import Axis, changes, has_samples, new_size, old_size
 from circleopt.errors import ShapeError, printable, warn
 from circleopt.nodes import Const, Node
+from circleopt.passes.build import stored_constant
+from circleopt.shape_infer import typed
 from circleopt.shape_infer.neural import reduced_axes
 from circleopt.types import Dim, Shape, Type, dim
 from circleopt.types.tensor import shape_text
 
+LARGEST_REPEATED_BYTES = 1 << 28
 _SHORT_AXIS = 4  # up to this size, index 1 may as well mean a half or a quarter
 
 
@@ -191,3 +194,26 @@ def _moved(bound: int, axis: Axis) -> Dim:
 
 def _from_end(bound: Dim, axis: Axis) -> Dim:
     return bound if isinstance(bound, int) else dim.sub(bound, new_size(axis))
+
+
+def repeated(x: Node, place: int, axis: Axis) -> Node | None:
+    """A constant that changes as `axis` does, if it is the same all along the changing factors."""
+    constant, sizes = stored_constant(x), [factor.new for factor in axis]
+    if constant is None or not all(isinstance(size, int) for size in sizes):
+        return None
+    quantization = constant.type.quantization
+    if constant.shape[place] != old_size(axis) or (quantization and not quantization.per_tensor):
+        return None
+    outer, inner = constant.shape[:place], constant.shape[place + 1 :]
+    type = constant.type.with_shape([*outer, new_size(axis), *inner])
+    if not type.dtype.bits or type.byte_count() > LARGEST_REPEATED_BYTES:
+        return None
+    olds: Any = [factor.old for factor in axis]
+    news: Any = sizes
+    array = constant.array.reshape(*outer, *olds, *inner)
+    first = array[(*[slice(None)] * place, *(slice(1 if f.changes else None) for f in axis))]
+    if not (array == first).all():
+        return None
+    values = np.broadcast_to(first, (*outer, *news, *inner)).reshape(type.static_shape or ())
+    grown = Const(values, type=type)
+    return grown if x is constant else typed(x.with_fields(x=grown))

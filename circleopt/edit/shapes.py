@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from circleopt.edit.freezing import freeze
+from circleopt.edit.freezing import copied, freeze
 from circleopt.edit.guard import all_or_nothing, note_change
-from circleopt.edit.ports import Directory, entry_graphs, unknown
+from circleopt.edit.ports import Directory, entry_graphs, stand_ins, unknown
 from circleopt.edit.resizing import resize
 from circleopt.errors import ShapeError, UsageError
 from circleopt.graph import Graph
@@ -86,33 +86,53 @@ def _set_shapes(
 ) -> None:
     """First fix what the model left open, which cannot change its meaning; then the rest."""
     values = {**values, **_implied_values(wanted)}
-    frozen: dict[Node, Shape] = {}
-    resized: dict[Node, Shape] = {}
-    for node in graph.inputs:
-        if node.type.shape is None and node not in wanted:
-            continue
-        declared = wanted[node] if node.type.shape is None else node.type.shape
-        old = [dim.substitute(size, values) for size in declared]
-        new = [
-            was if size == same else size
-            for size, same, was in zip(wanted.get(node, declared), declared, old, strict=True)
-        ]
-        for expression, was, size in zip(declared, old, new, strict=True):
-            if isinstance(expression, Expr) and isinstance(was, int) and (was != size or was < 0):
-                raise UsageError(f"{expression} in input {node.name!r} comes to {was}, not {size}")
-        frozen[node] = tuple(a if isinstance(a, int) else b for a, b in zip(old, new, strict=True))
-        if frozen[node] != tuple(new):
-            resized[node] = tuple(new)
+    ports = [node for node in graph.inputs if node in wanted or node.type.shape is not None]
+    new = {node: _resolved(node, wanted.get(node), values) for node in ports}
+    if all(node.type.shape == shape for node, shape in new.items()):
+        return
+    frozen = {node: _filled(node.type.shape or shape, shape) for node, shape in new.items()}
     try:
-        if any(node.type.shape != shape for node, shape in frozen.items()):
-            freeze(graph, frozen, values)
-            note_change(module, graph)
-        if resized:
+        if not _takes(graph, frozen, values):
+            # Converters call axes dynamic that the model's constants fix at the stored size.
+            stored = {n: tuple(stand_ins(n)) if n.type.shape else new[n] for n in ports}
+            if _takes(graph, stored, {}):
+                frozen, values = stored, {}
+        freeze(graph, frozen, values)
+        if resized := {node: shape for node, shape in new.items() if shape != frozen[node]}:
             resize(graph, resized)
             freeze(graph, {}, {})
-            note_change(module, graph, "the sizes of the inputs and outputs")
     except ShapeError as error:
         raise UsageError(f"the model cannot take these shapes: {error}") from None
+    note_change(module, graph, "the sizes of the inputs and outputs" if resized else None)
+
+
+def _resolved(node: Node, wanted: Shape | None, values: Mapping[str, Dim]) -> Shape:
+    """An input's new shape, given the one asked for, if any, and the sizes of named axes."""
+    if (declared := node.type.shape) is None:
+        return wanted or ()
+    shape = []
+    for old, asked in zip(declared, wanted or declared, strict=True):
+        implied = dim.substitute(old, values)
+        shape.append(implied if asked == old else asked)
+        if isinstance(old, Expr) and isinstance(implied, int) and not 0 <= implied == shape[-1]:
+            raise UsageError(f"{old} in input {node.name!r} comes to {implied}, not {asked}")
+    return tuple(shape)
+
+
+def _filled(declared: Shape, sizes: Sequence[Dim]) -> Shape:
+    return tuple(a if isinstance(a, int) else b for a, b in zip(declared, sizes, strict=True))
+
+
+def _takes(graph: Graph, shapes: Mapping[Node, Shape], values: Mapping[str, Dim]) -> bool:
+    if all(node.type.shape == shape for node, shape in shapes.items()):
+        return True
+    twin = copied(graph)
+    pairs = zip(graph.inputs, twin.inputs, strict=True)
+    try:
+        freeze(twin, {new: shapes[old] for old, new in pairs if old in shapes}, values)
+    except ShapeError:
+        return False
+    return True
 
 
 def _implied_values(wanted: Mapping[Node, Shape]) -> dict[str, Dim]:
