@@ -49,8 +49,26 @@ def load(
         else:
             module = reader.read(data, format, drop_unknown_fields)
     if dims or input_shapes:
-        raise UsageError("only ONNX takes sizes while it loads")
+        from circleopt import edit
+
+        if dims:
+            edit.set_dims(module, dims)
+        if input_shapes:
+            edit.set_input_shapes(module, input_shapes)
     return module
+
+
+def is_onnx(path: Path) -> bool:
+    """Whether `load` would import this file from ONNX. It does not look into a pipe."""
+    if not os.path.isfile(path):
+        return False
+    with blaming(path), open(path, "rb") as file:
+        start = memoryview(file.read(1024))
+    if identify(start):
+        return False
+    from circleopt.formats import onnx
+
+    return onnx.recognizes(start)
 
 
 def salvage(source: Path | bytes, found: list[Problem], drop_unknown_fields: bool) -> Module:
@@ -210,6 +228,6 @@ def blaming(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"{printable(os.fspath(path))}: {error.strerror or error}") from error
     except ModelError as error:
-        if str(error).startswith(f"{printable(os.fspath(path))}:"):  # with its line and column
+        if str(error).startswith(f"{printable(os.fspath(path))}:"):  # named already
             raise
         raise error.in_file(os.fspath(path)) from None

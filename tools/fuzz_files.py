@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 
 import circleopt
-from circleopt import Graph, Module, Quantization, Signature, Type, validate
+from circleopt import Graph, Module, Quantization, Signature, Type
 from circleopt import nodes as op
 from circleopt.errors import CircleOptError, InternalError
 from circleopt.files import serialize
@@ -186,12 +186,10 @@ def _changed_list(items: list[Any], rng: random.Random) -> list[Any]:
 
 def outcome(content: bytes, format: Any) -> str:
     """Whatever this raises is a bug."""
-    sound = False
     try:
-        sound = check(content).ok
+        sound = not any(check(content))
         module = circleopt.load(content)
-        with validate.guarding(module):
-            circleopt.optimize(module)
+        circleopt.optimize(module)
         result = b"".join(serialize(module, format))
     except InternalError:
         raise

@@ -6,6 +6,8 @@ import json
 
 import click
 
+from circleopt.cli import targets
+
 
 @click.command("check")
 @click.argument("model", type=click.Path(readable=False))
@@ -20,14 +22,23 @@ def command(model: str, target: str | None, as_json: bool, drop_unknown_fields: 
     from circleopt.errors import printable
     from circleopt.report.check import examine
 
-    _, findings = examine(model, target, drop_unknown_fields)
+    module, findings = examine(model, target, drop_unknown_fields)
     for warning in findings.warnings:
         click.echo(f"warning: {printable(str(warning))}", err=True)
+    fixable = set()
+    if target and findings.rejections and not findings.faults:
+        fixable = targets.fixable(module, target)
     if as_json:
-        click.echo(json.dumps(findings.as_json(), indent=2))
+        report = findings.as_json()
+        entries = report["problems"][len(findings.faults) :]
+        for entry, rejection in zip(entries, findings.rejections, strict=True):
+            entry["fixable"] = rejection in fixable
+        click.echo(json.dumps(report, indent=2))
         return 0 if findings.ok else 1
-    for problem in findings.problems:
-        click.echo(printable(str(problem)))
+    for fault in findings.faults:
+        click.echo(printable(str(fault)))
+    for line in targets.rejection_lines(findings.rejections, fixable, target or ""):
+        click.echo(line)
     counts = {"problem": len(findings.problems), "warning": len(findings.warnings)}
     tally = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
     click.echo(f"{printable(model)}: {', '.join(['ok'] * findings.ok + tally)}")

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from circleopt import files, validate
-from circleopt.errors import Problem, ShapeError
+from circleopt.errors import Problem
 from circleopt.module import Module
 
 if TYPE_CHECKING:
@@ -51,19 +51,16 @@ def check(
 
 def examine(
     model: Module | files.Path | bytes, target: Target | str | None, drop_unknown_fields: bool
-) -> tuple[Module | None, Findings]:
+) -> tuple[Module, Findings]:
     """`check`, and the module that it looked at."""
     if isinstance(target, str):
         from circleopt.targets import find_target
 
         target = find_target(target)
     found: list[Problem] = []
-    try:
-        module = (
-            model if isinstance(model, Module) else files.salvage(model, found, drop_unknown_fields)
-        )
-    except ShapeError as error:  # text is typed while it is read
-        return None, Findings([*error.problems], [], [])
+    module = (
+        model if isinstance(model, Module) else files.salvage(model, found, drop_unknown_fields)
+    )
     whole = all(problem.warning for problem in found)
     found += validate.problems(module)
     found.sort(key=lambda p: [-1 if i is None else i for i in (p.subgraph, p.operator)])

@@ -175,8 +175,8 @@ def _mismatch(result: Node, inferred: Type) -> Iterator[Fault]:
     reason = f"{what} is declared as {_bare(declared)}, but is {_bare(inferred)}"
     if declared.with_shape(None).fits(inferred):
         # Old converters wrote an empty shape where they did not know it.
-        unknown = declared.shape == () and result.extras.get("has_rank") is not True
-        yield odd(reason) if unknown and "version" in result.extras else wrong("shape", reason)
+        unknown = declared.shape == () and "version" in result.extras
+        yield Fault(Gravity.ODD if unknown else Gravity.WRONG, "shape", reason)
     elif declared.quantization and inferred.quantization and declared.dtype is not DType.FLOAT32:
         yield wrong("dtype", reason)  # some kernels do requantize
     else:

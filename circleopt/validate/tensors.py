@@ -39,7 +39,9 @@ def _shape_fault(dtype: DType, shape: Shape) -> Fault | None:
         return fatal(f"rank {len(shape)} is past the limit of {MAX_RANK}")
     if any(isinstance(size, int) and size < 0 for size in shape):
         return fatal(f"{type} has a negative size")
-    if type.byte_count() > MAX_TENSOR_BYTES:
+    # Even without elements, sizes that multiply past the limit overflow array strides.
+    count = math.prod(size for size in shape if isinstance(size, int) and size)
+    if count * (dtype.bits or 8) > 8 * MAX_TENSOR_BYTES:
         return fatal(f"{type} is past the limit of {MAX_TENSOR_BYTES} bytes")
     return None
 

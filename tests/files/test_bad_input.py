@@ -107,7 +107,7 @@ NO_MODELS = {
     "zip": ("ZIP", zipped),
     "task": ("ZIP", lambda: b"\0\0" + zipped()),
     "tar": ("archive", lambda: tarfile.TarInfo("model.tflite").tobuf() + GOOD),
-    "noise": ("not a Circle", lambda: bytes(range(255, 0, -1))),
+    "noise": ("not a Circle", lambda: bytes(range(200, 0, -1))),
     "no graph": ("no subgraph", lambda: spoiled(lambda d: change(d.model, subgraphs=[]))),
     "shared tables": ("same tables", shared_tables),
     "a million tables": ("past the limit", one_table_a_million_times),

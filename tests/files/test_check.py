@@ -42,7 +42,7 @@ def dense(draft, dtype="f32", bias=(1, 2)):
 
 def loop(draft, body_inputs=1, verdict="bool", body=2, dtype="f32"):
     options = {"condSubgraphIndex": 1, "bodySubgraphIndex": body}
-    draft.op("WHILE", [0], [draft.output("z", [2, 3, 4])], "WhileOptions", **options)
+    draft.op("WHILE", [0], [draft.output("last", [2, 3, 4])], "WhileOptions", **options)
     draft.subgraph("cond")
     draft.input("v", [2, 3, 4])
     draft.output("go", [], verdict, buffer=draft.buffer(bytes(1 if verdict == "bool" else 4)))
@@ -119,9 +119,9 @@ FAULTS = {
     "several signatures have the key 'go'": lambda d: (sign(d, ("a", 0)), sign(d, ("a", 0))),
     "several inputs are named 'a'": lambda d: sign(d, ("a", 0), ("a", d.input("x2", [1]))),
     "(WHILE \"z\"): it passes 1 inputs to 'body', which takes 2": lambda d: loop(d, body_inputs=2),
-    '(WHILE "z"): its condition is i32[], but must be bool': lambda d: loop(d, verdict="i32"),
+    '(WHILE "last"): its condition is i32[], but must be bool': lambda d: loop(d, verdict="i32"),
     "for 'body', input 0 is f32, where i32 is expected": lambda d: loop(d, dtype="i32"),
-    '(WHILE "z"): subgraph 3 is out of range': lambda d: loop(d, body=3),
+    '(WHILE "last"): subgraph 3 is out of range': lambda d: loop(d, body=3),
 }
 
 
@@ -250,3 +250,14 @@ def test_guard_refuses_a_model_without_meaning_unless_told():
         pass
     with pytest.warns(match="does not reorder"), validate.guarding(module, refuse=False):
         pass
+
+
+def test_target_s_rejections_are_problems(tmp_path):
+    x = tensor(2, 3)
+    circleopt.save(model(x, nodes.Sin(x, name="y")), path := tmp_path / "model.tflite")
+    assert cli("check", path)[0] == 0
+    status, out, _ = cli("check", path, "--target", "ethos-u55", "--json")
+    (problem,) = json.loads(out)["problems"]
+    assert (status, problem["op"], problem["fixable"]) == (1, "SIN", False)
+    assert check(path, target="ethos-u55").rejections[0].reasons == tuple(problem["reasons"])
+    assert "1 x SIN" in cli("check", path, "--target", "ethos-u55")[1]

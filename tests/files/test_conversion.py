@@ -290,3 +290,17 @@ def test_our_metadata_entry_NEG(entry, cause):
     draft.metadata("circleopt", entry)
     with pytest.raises(CircleOptError, match=cause):
         circleopt.load(bytes(draft))
+
+
+def test_text_by_extension_and_back_by_content(tmp_path):
+    circleopt.save(circleopt.load(bytes(small())), text := tmp_path / "model.CTXT")
+    assert "def @main" in text.read_text()
+    circleopt.save(circleopt.load(text.read_bytes()), binary := tmp_path / "model.tflite")
+    assert described(binary.read_bytes()) == described(bytes(small()))
+
+
+def test_sizes_can_be_fixed_while_loading():
+    x = tensor("N", 3)
+    content = to_bytes(model(x, nodes.Relu(x)))
+    for sizes in ({"dims": {"N": 2}}, {"input_shapes": {"x": [2, 3]}}):
+        assert circleopt.load(content, **sizes).main.outputs[0].type.shape == (2, 3)

@@ -150,7 +150,7 @@ class Audit:
             return [f"rank {len(shape)} is past the limit of {MAX_RANK}"]
         faults = []
         count = math.prod(shape)
-        if count * (dtype.bits or 8) > 8 * MAX_TENSOR_BYTES and min(shape) > 0:
+        if abs(count or math.prod(filter(None, shape))) * (dtype.bits or 8) > 8 * MAX_TENSOR_BYTES:
             faults.append(f"{Type(dtype, shape)} is past the limit of {MAX_TENSOR_BYTES} bytes")
         if "quantization" in tensor and (details := tensor["quantization"].get("details")):
             indices = [details.get(key, 0) for key in ("scales", "zero_points")]
@@ -270,7 +270,7 @@ def _mend_tensor(tensor: Record) -> None:
         tensor.pop(key, None)
     tensor.get("quantization", {}).pop("details", None)
     tensor["is_variable"] = True
-    if len(shape) <= MAX_RANK and 16 * math.prod(shape) <= MAX_TENSOR_BYTES:
+    if len(shape) <= MAX_RANK and 16 * abs(math.prod(filter(None, shape))) <= MAX_TENSOR_BYTES:
         tensor["shape"] = shape
 
 
