@@ -24,6 +24,7 @@ ENTRIES: dict[str, Entry] = {
         *patterns.ENTRIES,
         *fuse.ENTRIES,
         *layout.ENTRIES,
+        *simplify.LATE_ENTRIES,
     )
 }
 

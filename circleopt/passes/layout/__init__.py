@@ -8,6 +8,7 @@ ENTRIES = [
     Entry(forward.forward_transpose, default=False),
     Entry(forward.forward_transpose_op, default=False),
     Entry(forward.fuse_transpose_with_mean, default=False),
+    Entry(shuffles.remove_unnecessary_transpose, default=False),
     Entry(shuffles.fold_transpose_into_weights),
     Entry(shuffles.fuse_pixel_shuffle),
     Entry(shuffles.fuse_space_to_depth),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 import numpy as np
 
 from circleopt import nodes as op
 from circleopt.kernels import reinterprets
-from circleopt.nodes import Node, Reshape, Transpose
+from circleopt.nodes import Node, Reshape, Transpose, i32
 from circleopt.passes.build import reshape
 from circleopt.passes.layout.channels import (
     Weight,
@@ -20,7 +21,7 @@ from circleopt.passes.layout.channels import (
     weights_reading,
 )
 from circleopt.passes.layout.network import transparent
-from circleopt.phase import LocalPass
+from circleopt.phase import LocalPass, rewrite
 from circleopt.rewriting import try_replace
 from circleopt.shape_infer.slicing import Run, strided_slice_steps
 from circleopt.types import Dim, dim
@@ -67,6 +68,24 @@ def sole_reshape(n: Node) -> Reshape | None:
         return None
     [(user, index)] = n.uses
     return user if isinstance(user, Reshape) and index == 0 and not reinterprets(user) else None
+
+
+@rewrite(Reshape)
+def remove_unnecessary_transpose(n: Reshape) -> Node | None:
+    """Lower the rank of a Transpose between two Reshapes, by merging axes that move together."""
+    if not (isinstance(swap := n.x, Transpose) and isinstance(swap.x, Reshape)):
+        return None
+    if len(swap.uses) > 1 or not (found := wide_axes(swap)):
+        return None
+    shape, perm = found
+    heads = [axis for at, axis in enumerate(perm) if at == 0 or perm[at - 1] != axis - 1]
+    starts = sorted(heads)
+    if len(starts) < 2:
+        return n.with_fields(x=swap.x.x)
+    merged = reshape(swap.x.x, [dim.mul(*shape[a:b]) for a, b in pairwise([*starts, len(shape)])])
+    if merged is None or len(starts) == swap.type.rank:
+        return None
+    return n.with_fields(x=Transpose(merged, i32(map(starts.index, heads))))
 
 
 def _fold_transpose_into_weights(n: Transpose) -> bool:
