@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from circleopt.errors import ModelError
 from circleopt.module import Module
 
 # The keys with which the fields of a ModelProto begin; the first is ir_version's.
@@ -29,4 +28,6 @@ def read(
     `dims` gives sizes to named axes and `input_shapes` shapes to inputs, before any operator is
     lowered: some can only be lowered for sizes that are known.
     """
-    raise ModelError("ONNX models cannot be read yet")
+    from circleopt.formats.onnx.model import convert, parse
+
+    return convert(parse(data), folder, dims or {}, input_shapes or {})

@@ -1,0 +1,161 @@
+"""Real int8 operators, for the float ones that lie between a Dequantize and a Quantize."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.formats.onnx.build import make, make_all, number
+from circleopt.nodes import Act, Const, Node
+from circleopt.types import DType, Quantization, Type
+
+I8 = DType.INT8
+_REACH = 12  # the most nodes that one ONNX operator with its activation is lowered to
+
+_COPYING = (
+    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.Padded, op.Tile),
+    *(op.BroadcastTo, op.DepthToSpace, op.SpaceToDepth, op.MaxPool2D, op.ResizeNearestNeighbor),
+)
+"""Each element of the result is one of the operand's, so they commute with rounding."""
+_RESCALING = (
+    *(op.Add, op.Sub, op.Mul, op.BatchMatMul, op.Mean, op.Relu, op.Relu6, op.LeakyRelu),
+    *(op.HardSwish, op.Gelu, op.PRelu),
+)
+"""Their kernels take any scales."""
+_FIXED_RESULTS: dict[type, Quantization] = {
+    op.Logistic: Quantization(1 / 256, -128),
+    op.Softmax: Quantization(1 / 256, -128),
+    op.Tanh: Quantization(1 / 128, 0),
+}
+_ACTIVATIONS: dict[type, Act] = {
+    op.Relu: Act.RELU,
+    op.Relu6: Act.RELU6,
+    op.ReluN1To1: Act.RELU_N1_TO_1,
+}
+
+
+def quantized(x: Node, quantization: Quantization) -> Node:
+    """A float `x` as int8, computed in int8 where kernels can."""
+    type = Type(I8, None, quantization)
+    return _computed(x, type, Act.NONE, _REACH) or make(op.Quantize(x, type=type))
+
+
+def converted(x: Node, type: Type) -> Node:
+    same = (x.type.dtype, x.type.quantization) == (type.dtype, type.quantization)
+    return x if same else make(op.Quantize(x, type=type.with_shape(None)))
+
+
+def _copied(node: Node, x: Node) -> Node:
+    """A _COPYING node again, on int8 values."""
+    found = x.type.quantization
+    assert found is not None
+    if isinstance(node, op.PadV2):
+        steps = round(max(-256, min(number(node.value) / found.scales[0], 256)))
+        value = np.array(max(-128, min(steps + found.zero_points[0], 127)))
+        node = node.with_fields(value=Const(value, type=x.type))
+    return make(node.with_fields(x=x, type=x.type.with_shape(node.type.shape)))
+
+
+def _copies(node: Node) -> bool:
+    if isinstance(node, op.PadV2):
+        return number(node.value) is not None
+    return isinstance(node, _COPYING)
+
+
+def _stored(x: Node, reach: int = _REACH) -> Node | None:
+    """The int8 values that `x` is just the dequantized form of."""
+    match x:
+        case op.Dequantize(source) if source.type.dtype is I8:
+            return source if (found := source.type.quantization) and found.per_tensor else None
+        case op.Out(op.Split() | op.SplitV() as split) if reach and (
+            whole := _stored(split.x, reach - 1)
+        ):
+            operands = [whole if each is split.x else each for each in split.operands]
+            return make_all(split.from_operands(operands, **split.options))[x.index]
+        case op.PadV2() if (number(x.value) or 0) > -1e30:
+            return None  # the value would be rounded
+    if reach and _copies(x) and (source := _stored(x.operands[0] or x, reach - 1)):  # type: ignore[assignment]
+        return _copied(x, source)
+    return None
+
+
+def _computed(x: Node, type: Type, activation: Act, reach: int) -> Node | None:
+    if not reach:
+        return None
+    plain = activation is Act.NONE
+    if plain and (stored := _stored(x)):
+        return converted(stored, type)
+    if _copies(x) and (plain or not isinstance(x, op.Padded)):
+        source = _computed(x.operands[0] or x, type, activation, reach - 1)
+        return source and _copied(x, source)
+    if plain and (clamp := _ACTIVATIONS.get(x.__class__)):
+        if fused := _computed(x.operands[0] or x, type, clamp, reach - 1):
+            return fused
+    match x:
+        case op.Add(op.FullyConnected(bias=None) as dense, bias) if _is_bias(bias, dense):
+            return _weighted(dense.with_fields(bias=bias, type=dense.type), type, activation)
+        case op.Conv2D() | op.DepthwiseConv2D() | op.TransposeConv() | op.FullyConnected():
+            return _weighted(x, type, activation)
+    if not plain and not isinstance(x, op.Add | op.Sub | op.Mul):
+        return None
+    return _unweighted(x, type, activation)
+
+
+def _is_bias(x: Node, dense: Node) -> bool:
+    return _floats(x) is not None and x.type.shape == (dense.type.shape or ())[-1:]
+
+
+def _floats(x: Node) -> np.ndarray | None:
+    """The values of a constant, or of one that is quantized along its only axis or not by axis."""
+    match x:
+        case Const():
+            return x.array.astype(np.float64)
+        case op.Dequantize(Const(type=Type(quantization=Quantization() as found)) as stored):
+            return (stored.array - np.array(found.zero_points)) * np.array(found.scales)  # type: ignore[no-any-return]
+    return None
+
+
+def _weighted(
+    node: op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.FullyConnected,
+    type: Type,
+    activation: Act,
+) -> Node | None:
+    """The kernels want weights that are symmetric, and scaled as a whole or by output channel."""
+    field = "weights" if isinstance(node, op.FullyConnected) else "filter"
+    match getattr(node, field), _stored(node.x):
+        case op.Dequantize(Const(type=Type(dtype=DType.INT8)) as weights), Node() as x:
+            found, given = weights.type.quantization, x.type.quantization
+        case _:
+            return None
+    axis = 3 if isinstance(node, op.DepthwiseConv2D) else 0
+    values = _floats(node.bias) if node.bias else np.zeros(weights.shape[axis])
+    if not (found and given) or values is None or any(found.zero_points):
+        return None
+    scales = np.array(found.scales) * given.scales[0]
+    if (found.per_axis and found.axis != axis) or not (np.abs(values / scales) < 1 << 31).all():
+        return None
+    bias = Const(
+        np.round(values / scales), type=Type(DType.INT32, None, Quantization(scales.tolist()))
+    )
+    changes = {"x": x, field: weights, "bias": bias, "fused_activation_function": activation}
+    return make(node.with_fields(**changes, type=type.with_shape(node.type.shape)))
+
+
+def _unweighted(node: Node, type: Type, activation: Act) -> Node | None:
+    if not isinstance(node, (*_RESCALING, *_FIXED_RESULTS, op.Concatenation, op.Pool, op.Resize)):
+        return None
+    operands = [_stored(x) if x and x.type.dtype.is_float else x for x in node.operands]
+    if not (sources := [x for x in operands if x]) or len(sources) < len(operands):
+        return None
+    own = type
+    if isinstance(node, op.Concatenation):
+        sources = [converted(x, type) for x in sources]
+    elif not isinstance(node, _RESCALING):
+        # These kernels dictate their result's scale, which must not lose what is asked for.
+        own = Type(I8, None, _FIXED_RESULTS.get(node.__class__, sources[0].type.quantization))
+        assert own.quantization and type.quantization
+        if own.quantization.scales[0] > 1.01 * type.quantization.scales[0]:
+            return None
+    fused = {} if activation is Act.NONE else {"fused_activation_function": activation}
+    result = make(node.with_operands(sources, type=own.with_shape(node.type.shape), **fused))
+    return converted(result, type)

@@ -1,0 +1,19 @@
+"""The lowerings, a file for each family of operators."""
+
+from circleopt.formats.onnx.lowerings import (  # noqa: F401
+    activations,
+    arithmetic,
+    control,
+    convolutions,
+    indexing,
+    movement,
+    norms,
+    pools,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sequences,
+    sources,
+)

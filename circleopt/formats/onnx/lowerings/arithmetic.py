@@ -1,0 +1,264 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.errors import ModelError
+from circleopt.formats.onnx import build as b
+from circleopt.formats.onnx.build import BOOL, F32, I32, I64, add, cast, div, make, mul, select, sub
+from circleopt.formats.onnx.lowerings.activations import gelu_in
+from circleopt.formats.onnx.moves import concat, gather
+from circleopt.formats.onnx.table import Call, lowers
+from circleopt.formats.onnx.tensors import dtype_of
+from circleopt.nodes import Const, Node, i32
+from circleopt.shape_infer.rules import values
+from circleopt.types import Dim, DType, Expr, dim
+
+atan2, xor, not_equal = b.binary(op.Atan2), b.binary(op.BitwiseXor), b.binary(op.NotEqual)
+sin, cos, rounded = b.unary(op.Sin), b.unary(op.Cos), b.unary(op.Round)
+
+
+def expm1(x: Node) -> Node:
+    return mul(b.tanh(mul(x, 0.5)), add(b.exp(x), 1))
+
+
+def log1p(x: Node) -> Node:
+    series = mul(x, add(mul(x, add(mul(x, add(mul(x, -1 / 4), 1 / 3)), -1 / 2)), 1))
+    return select(b.less(b.absolute(x), 0.03), series, b.log(add(x, 1)))
+
+
+def _sign(x: Node) -> Node:
+    if x.type.dtype is F32:
+        return make(op.Sign(x))
+    return b.minimum(x, 1) if x.type.dtype.name.startswith("U") else b.clip(x, -1, 1)
+
+
+def _cosine_of_arc(x: Node) -> Node:
+    return b.sqrt(mul(sub(1, x), add(x, 1)))
+
+
+def _half_exp(x: Node) -> Node:
+    return b.exp(sub(x, math.log(2)))
+
+
+def _sinh(x: Node) -> Node:
+    return mul(b.tanh(x), add(_half_exp(x), _half_exp(b.neg(x))))
+
+
+def _asinh(x: Node) -> Node:
+    size = b.absolute(x)
+    inverse = div(1, size)  # in these terms nothing overflows or cancels
+    rest = div(size, add(inverse, b.sqrt(add(mul(inverse, inverse), 1))))
+    return mul(log1p(add(size, rest)), _sign(x))
+
+
+def _complement(x: Node) -> Node:
+    return cast(sub(-1, cast(x, I64 if x.type.dtype.bits > 16 else I32)), x.type.dtype)
+
+
+_UNARY: dict[str, Callable[[Node], Node]] = {
+    "Abs": b.absolute,
+    "Acos": lambda x: atan2(_cosine_of_arc(x), x),
+    "Acosh": lambda x: log1p(add(sub(x, 1), mul(b.sqrt(sub(x, 1)), b.sqrt(add(x, 1))))),
+    "Asin": lambda x: atan2(x, _cosine_of_arc(x)),
+    "Asinh": _asinh,
+    "Atan": lambda x: atan2(x, b.clip(x, 1, 1)),  # the kernel does not broadcast
+    "Atanh": lambda x: mul(sub(log1p(x), log1p(b.neg(x))), 0.5),
+    "BitwiseNot": _complement,
+    "Ceil": b.unary(op.Ceil),
+    "Cos": cos,
+    "Cosh": lambda x: add(_half_exp(x), _half_exp(b.neg(x))),
+    "Exp": b.exp,
+    "Expm1": expm1,
+    "Floor": b.unary(op.Floor),
+    "IsNaN": lambda x: not_equal(x, x),
+    "Log": b.log,
+    "Log1p": log1p,
+    "Neg": b.neg,
+    "Not": b.unary(op.LogicalNot),
+    "Reciprocal": lambda x: div(1, x),
+    "Round": rounded,
+    "Sign": _sign,
+    "Sin": sin,
+    "Sinh": _sinh,
+    "Sqrt": b.sqrt,
+    "Tan": lambda x: div(sin(x), cos(x)),
+}
+
+
+@lowers(*_UNARY)
+def unary(n: Call) -> Node:
+    return _UNARY[n.op_type](n.x)
+
+
+def remainder(x: Node, y: Node) -> Node:
+    """With the sign of `x`."""
+    size = b.floor_mod(b.absolute(x), b.absolute(y))
+    return size if x.type.dtype.name.startswith("U") else select(b.less(x, 0), b.neg(size), size)
+
+
+def quotient(x: Node, y: Node) -> Node:
+    """Integers are rounded towards zero."""
+    dtype = x.type.dtype
+    if dtype not in (I64, DType.UINT32):
+        return div(x, y)
+    x, y = cast(x, I64), cast(y, I64)
+    if _fits_int32(x) and _fits_int32(y):
+        return cast(div(cast(x, I32), cast(y, I32)), dtype)
+    # No kernel divides int64. Each float32 estimate settles 22 more bits of an exact multiple.
+    multiple, divisor = sub(x, remainder(x, y)), cast(y, F32)
+    result = cast(rounded(mul(div(cast(multiple, F32), divisor), 1 - 2**-23)), I64)
+    for _ in range(3):
+        rest = cast(sub(multiple, mul(result, y)), F32)
+        result = add(result, cast(rounded(div(rest, divisor)), I64))
+    return cast(result, dtype)
+
+
+def _fits_int32(x: Node) -> bool:
+    if isinstance(x, Const):
+        return bool(((x.array > -(1 << 31)) & (x.array < 1 << 31)).all())
+    return isinstance(x, op.Cast) and x.x.type.dtype is I32
+
+
+def _bitwise_and(x: Node, y: Node) -> Node:
+    """From x + y = (x ^ y) + 2 (x & y), with the last bits apart so that nothing overflows."""
+    dtype = x.type.dtype
+    if dtype.bits > 32:
+        raise ModelError("LiteRT has no bitwise operators for 64 bits")
+    x, y = cast(x, I32), cast(y, I32)
+    high_x, high_y = b.floor_div(x, 2), b.floor_div(y, 2)
+    high = sub(add(high_x, high_y), xor(high_x, high_y))
+    return cast(add(high, mul(b.floor_mod(x, 2), b.floor_mod(y, 2))), dtype)
+
+
+def _bitwise_xor(x: Node, y: Node) -> Node:
+    if x.type.dtype is DType.UINT32:
+        return cast(xor(cast(x, I32), cast(y, I32)), DType.UINT32)
+    return xor(x, y)
+
+
+def _equal(x: Node, y: Node) -> Node:
+    """Exporters compare sizes with -1 for every expand; deciding that keeps shapes known."""
+
+    def verdict(a: Dim, c: Dim) -> bool | None:
+        gap = dim.sub(a, c)
+        if (
+            isinstance(gap, Expr)
+            and () in gap.terms
+            and len(dim.symbols(gap)) == len(gap.terms) - 1
+        ):
+            return False if len({k > 0 for k in gap.terms.values()}) == 1 else None
+        return gap == 0 if isinstance(gap, int) else None
+
+    result = b.equal(x, y)
+    if b.is_size(x) and (left := values(x)) and (right := values(y)) and y.type.rank in (0, 1):
+        count = max(len(left), len(right))
+        found = [verdict(left[i % len(left)], right[i % len(right)]) for i in range(count)]
+        if None not in found:
+            return b.constant(np.reshape(np.array(found), result.type.static_shape or ()), BOOL)
+    return result
+
+
+_BINARY: dict[str, Callable[[Node, Node], Node]] = {
+    "Add": add,
+    "And": b.both,
+    "BitwiseAnd": _bitwise_and,
+    "BitwiseOr": lambda x, y: _bitwise_xor(_bitwise_xor(x, y), _bitwise_and(x, y)),
+    "BitwiseXor": _bitwise_xor,
+    "Div": quotient,
+    "Equal": _equal,
+    "Greater": b.greater,
+    "GreaterOrEqual": b.at_least,
+    "Less": b.less,
+    "LessOrEqual": b.binary(op.LessEqual),
+    "Max": b.maximum,
+    "Min": b.minimum,
+    "Mul": lambda x, y: gelu_in(x, y) or gelu_in(y, x) or mul(x, y),
+    "Or": b.either,
+    "Sub": sub,
+    "Sum": add,
+    "Xor": not_equal,
+}
+
+
+@lowers(*_BINARY)
+def binary(n: Call) -> Node:
+    return reduce(_BINARY[n.op_type], n.inputs)
+
+
+@lowers("Mean")
+def mean(n: Call) -> Node:
+    return div(reduce(add, n.inputs), len(n.inputs))
+
+
+@lowers("Mod")
+def mod(n: Call) -> Node:
+    return remainder(n.x, n.y) if n["fmod"] else b.floor_mod(n.x, n.y)
+
+
+@lowers("Pow")
+def power(n: Call) -> Node:
+    x, y = n.x, n.y
+    if x.type.dtype is F32 or x.type.dtype is y.type.dtype is I32:
+        return make(op.Pow(x, cast(y, x.type.dtype)))
+    exponents = np.array(n.numbers("Y")).reshape(y.type.static_shape or ())
+    if not ((exponents >= 0) & (exponents < 64) & (exponents % 1 == 0)).all():
+        raise ModelError("LiteRT raises integers only to small whole powers")
+    result: b.Operand = 1
+    for bit in range(max(1, int(exponents.max(initial=0)).bit_length())):
+        taken = b.constant(exponents.astype(int) >> bit & 1, BOOL)
+        result, x = mul(select(taken, x, 1), result), mul(x, x)
+    assert isinstance(result, Node)
+    return result
+
+
+@lowers("BitShift")
+def bit_shift(n: Call) -> Node:
+    dtype = n.x.type.dtype
+    if dtype.bits > 32:
+        raise ModelError("LiteRT has no bitwise operators for 64 bits")
+    x, count = cast(n.x, I64), cast(n.y, I64)
+    count = cast(select(b.less(count, 0), 32, b.minimum(count, 32)), I32)
+    factor = gather(b.constant([1 << bits for bits in range(33)], I64), count)
+    if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
+        return cast(mul(x, factor), dtype)
+    return cast(quotient(sub(x, b.floor_mod(x, factor)), factor), dtype)
+
+
+@lowers("IsInf")
+def is_inf(n: Call) -> Node:
+    above = b.equal(n.x, math.inf if n["detect_positive"] else math.nan)
+    return b.either(above, b.equal(n.x, -math.inf)) if n["detect_negative"] else above
+
+
+@lowers("Where")
+def where(n: Call) -> Node:
+    condition, x, y = n.inputs
+    result = select(condition, x, y)
+    if isinstance(condition, Const) and not isinstance(result, Const):
+        shape = result.type.shape
+        chosen = {True: x, False: y}.get(condition.uniform)
+        if chosen and chosen.type.shape == shape and None not in (shape or ()):
+            return chosen
+        if b.is_size(result) and x.type.shape == y.type.shape == condition.shape != ():
+            count = condition.shape[0]  # a Gather, unlike a select, lets inference follow sizes
+            return gather(concat([y, x], 0), i32(np.arange(count) + count * condition.array))
+    return result
+
+
+@lowers("Cast", "CastLike", any_type=True)
+def cast_to(n: Call) -> Node:
+    x, dtype = n.x, dtype_of(n["to"]) if n.op_type == "Cast" else n.y.type.dtype
+    if x.type.dtype in b.OTHER_FLOATS and x.type.dtype is not dtype:
+        n.scope.conversion.narrows_float64 |= x.type.dtype is DType.FLOAT64 and dtype is not F32
+        x = cast(x, F32)
+    if dtype in b.OTHER_FLOATS and x.type.dtype is not dtype:
+        n.scope.conversion.narrows_float64 |= dtype is DType.FLOAT64 and x.type.dtype is not F32
+        x = cast(x, F32)
+    return cast(x, dtype)

@@ -1,0 +1,142 @@
+"""Pools in any number of dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.errors import ModelError
+from circleopt.formats.onnx import build as b
+from circleopt.formats.onnx import moves as m
+from circleopt.formats.onnx.build import F32, cast, make
+from circleopt.formats.onnx.lowerings.reductions import reduced
+from circleopt.formats.onnx.lowerings.windows import (
+    Window,
+    auto_pad,
+    is_same,
+    windows_of,
+    with_margins,
+)
+from circleopt.formats.onnx.table import Call, lowers
+from circleopt.nodes import Const, Node, Padding
+
+MAX_SLICES = 1024
+_power = b.binary(op.Pow, 1)
+
+
+def _windows(n: Call) -> tuple[list[Window], list[Window]]:
+    """As declared, and with the margin that the last window of `ceil_mode` reaches into."""
+    declared = windows_of(n, n["kernel_shape"])
+    if any(margin < 0 for window in declared for margin in window.margins or ()):
+        raise ModelError("its pads are negative")
+    if not n["ceil_mode"] or auto_pad(n).startswith("SAME"):
+        return declared, declared
+    extended = []
+    for window, length in zip(declared, m.shape(n.x)[2:], strict=True):
+        before, after = window.known_margins(length)
+        reach = min(after + window.stride - 1, window.span - 1)  # no window starts in the margin
+        if isinstance(length, int):
+            reach = max(reach - (before + length + reach - window.span) % window.stride, 0)
+        extended.append(window._replace(margins=(before, reach)))
+    return declared, extended
+
+
+def window_sums(x: Node, windows: Sequence[Window], combine: Callable[[Node, Node], Node]) -> Node:
+    """Without a kernel: along each axis from the second on, combine a slice for each place."""
+    for axis, window in enumerate(windows, 1):
+        if window.size > MAX_SLICES:
+            raise ModelError(f"a window of {window.size} is too large for this form of it")
+        starts = range(0, window.span, window.dilation)
+        cuts = [slice(start, start + 1 - window.span or None, window.stride) for start in starts]
+        x = reduce(combine, [m.sliced(x, {axis: cut}) for cut in cuts])
+    return x
+
+
+def _has_kernel(windows: Sequence[Window]) -> bool:
+    return len(windows) <= 2 and all(window.span == window.size for window in windows)
+
+
+def _pooled(cls: type[op.Pool], x: Node, windows: Sequence[Window], padding: Padding) -> Node:
+    if len(windows) == 1:
+        return m.squeeze(_pooled(cls, m.unsqueeze(x, [1]), [Window(1), *windows], padding), [1])
+    rows, columns = windows
+    sizes = {"filter_height": rows.size, "filter_width": columns.size}
+    return make(cls(x, padding=padding, stride_h=rows.stride, stride_w=columns.stride, **sizes))
+
+
+@lowers("MaxPool")
+def max_pool(n: Call) -> Node:
+    x, (_, windows) = m.channels_last(cast(n.x, F32)), _windows(n)
+    if _has_kernel(windows) and is_same(x, windows):
+        x = _pooled(op.MaxPool2D, x, windows, Padding.SAME)
+    else:
+        # Zeros do as well after a Relu, and more devices can pad with them.
+        lowest = 0 if isinstance(n.x, op.Relu | op.Relu6) else np.finfo(np.float32).min
+        x = with_margins(x, windows, b.constant(lowest, F32))
+        if _has_kernel(windows):
+            x = _pooled(op.MaxPool2D, x, windows, Padding.VALID)
+        else:
+            x = window_sums(x, windows, b.maximum)
+    return cast(m.channels_first(x), n.x.type.dtype)
+
+
+def _padded_means(x: Node, windows: Sequence[Window]) -> Node:
+    """Margins count, as zeros."""
+    x = with_margins(x, windows)
+    if _has_kernel(windows):
+        return _pooled(op.AveragePool2D, x, windows, Padding.VALID)
+    return b.div(window_sums(x, windows, b.add), m.product(window.size for window in windows))
+
+
+@lowers("AveragePool")
+def average_pool(n: Call) -> Node:
+    x, (declared, windows) = m.channels_last(n.x), _windows(n)
+    counts_pads = n["count_include_pad"] and any(w.margins != (0, 0) for w in declared)
+    if _has_kernel(windows) and is_same(x, windows) and not counts_pads:
+        return m.channels_first(_pooled(op.AveragePool2D, x, windows, Padding.SAME))
+    result = _padded_means(x, windows)
+    factors = []
+    for axis, (given, window) in enumerate(zip(declared, windows, strict=True), 1):
+        length = m.shape(x)[axis]
+        margins = window.known_margins(length)
+        before, after = given.known_margins(length) if counts_pads else (0, 0)
+        if margins[0] > before or margins[1] > after:
+            starts = b.sub(b.mul(m.iota(m.sizes_of(result)[axis]), window.stride), margins[0])
+            counts = _places_within(window, starts, -before, b.add(m.sizes_of(x)[axis], after))
+            factor = b.div(window.size, cast(b.maximum(counts, 1), F32))
+            if not (isinstance(factor, Const) and factor.uniform == 1):
+                factors.append(m.along(factor, axis, m.rank(x)))
+    return m.channels_first(b.mul(result, reduce(b.mul, factors)) if factors else result)
+
+
+def _places_within(window: Window, starts: Node, low: int, high: Node) -> Node:
+    """How many places of the window at each start lie from `low` up to, not at, `high`."""
+
+    def places_before(bound: b.Operand) -> Node:
+        gap = b.add(b.sub(bound, starts), window.dilation - 1)
+        return b.clip(b.floor_div(gap, window.dilation), 0, window.size)
+
+    return b.sub(places_before(high), places_before(low))
+
+
+@lowers("LpPool")
+def lp_pool(n: Call) -> Node:
+    _, windows = _windows(n)
+    means = _padded_means(_power(b.absolute(m.channels_last(n.x)), n["p"]), windows)
+    count = m.product(window.size for window in windows)
+    return m.channels_first(_power(b.mul(means, count), 1 / n["p"]))
+
+
+@lowers("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(n: Call) -> Node:
+    cls = op.Mean if n.op_type == "GlobalAveragePool" else op.ReduceMax
+    return reduced(cls, n.x, range(2, m.rank(n.x)))
+
+
+@lowers("GlobalLpPool")
+def global_lp_pool(n: Call) -> Node:
+    total = reduced(op.Sum, _power(b.absolute(n.x), n["p"]), range(2, m.rank(n.x)))
+    return _power(total, 1 / n["p"])

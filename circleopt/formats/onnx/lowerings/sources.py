@@ -1,0 +1,107 @@
+"""Operators that make tensors out of numbers and shapes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.errors import ModelError
+from circleopt.formats.onnx import build as b
+from circleopt.formats.onnx import moves as m
+from circleopt.formats.onnx.build import F32, I32, I64, cast, constant, make, number
+from circleopt.formats.onnx.table import Call, lowers
+from circleopt.formats.onnx.tensors import dtype_of
+from circleopt.nodes import Node
+from circleopt.shape_infer.rules import axis_of
+from circleopt.types import Expr, dim
+
+
+@lowers("Constant")
+def constant_node(n: Call) -> Node:
+    if (tensor := n["value"] or n["sparse_value"]) is not None:
+        return n.scope.conversion.store.constant(tensor)
+    for name, dtype in (
+        ("value_float", F32),
+        ("value_floats", F32),
+        ("value_int", I64),
+        ("value_ints", I64),
+    ):
+        if n[name] is not None:
+            return constant(n[name], dtype)
+    raise ModelError("it has no value, or one of strings")
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(n: Call) -> Node:
+    value = n.scope.conversion.store.constant(n["value"]) if n["value"] else constant(0, F32)
+    return m.full(m.elements(n.x), value)
+
+
+@lowers("Shape", any_type=True)
+def shape(n: Call) -> Node:
+    return cast(m.vector(m.sizes_of(_measured(n.x))[n["start"] : n["end"]]), I64)
+
+
+@lowers("Size", any_type=True)
+def size(n: Call) -> Node:
+    count = m.product(m.sizes_of(_measured(n.x)))
+    return constant(count, I64) if isinstance(count, int) else cast(count, I64)
+
+
+def _measured(x: Node) -> Node:
+    return x.x if isinstance(x, op.Cast) else x
+
+
+@lowers("Range")
+def range_(n: Call) -> Node:
+    start, limit, delta = (m.reshape(x, []) for x in n.inputs)
+    first, last, step = number(start), number(limit), number(delta)
+    if None not in (first, last, step) and (count := math.ceil((last - first) / step)) < 1 << 16:
+        return constant(first + step * np.arange(max(count, 0)), start.type.dtype)
+    span = dim.sub(m.known(limit), m.known(start)) if start.type.dtype.is_integer else None
+    ascends = isinstance(span, Expr) and min(span.terms.values()) > 0
+    if not (step and step > 0 and (ascends or (first == 0 and _is_axis_size(limit)))):
+        # ONNX gives nothing for a step that leads away from the limit; the kernel fails.
+        limit = b.select(b.less(delta, 0), b.minimum(limit, start), b.maximum(limit, start))
+    if start.type.dtype is not F32:
+        return make(op.Range(start, limit, delta))
+    steps = cast(make(op.Ceil(b.div(b.sub(limit, start), delta))), I32)
+    return b.add(b.mul(cast(m.iota(steps), F32), delta), start)  # the kernel's sums would drift
+
+
+def _is_axis_size(x: Node) -> bool:
+    while isinstance(x, op.Cast | op.Gather | op.View):
+        x = x.x
+    return isinstance(x, op.Shape)
+
+
+def diagonal_offsets(x: Node) -> Node:
+    """Column minus row, for each place in the last two axes of `x`."""
+    *_, rows, columns = m.sizes_of(x)
+    return b.sub(m.iota(columns), m.unsqueeze(m.iota(rows), [1]))
+
+
+@lowers("EyeLike", any_type=True)
+def eye_like(n: Call) -> Node:
+    dtype = dtype_of(n["dtype"]) if n["dtype"] else n.x.type.dtype
+    return cast(cast(b.equal(diagonal_offsets(n.x), n["k"]), F32), dtype)
+
+
+@lowers("Trilu")
+def trilu(n: Call) -> Node:
+    k = m.as_int32(m.reshape(n.operand("k") or constant(0, I64), []))
+    offsets = diagonal_offsets(n.x)
+    return b.select(b.at_least(offsets, k) if n["upper"] else b.at_least(k, offsets), n.x, 0)
+
+
+@lowers("OneHot")
+def one_hot(n: Call) -> Node:
+    indices, depth, values = n.inputs
+    rank = m.rank(indices) + 1
+    axis = axis_of(n["axis"], rank)
+    indices, depth = m.as_int32(indices), m.reshape(cast(depth, I32), [])
+    indices = b.select(b.less(indices, 0), b.add(indices, depth), indices)
+    hot = b.equal(m.unsqueeze(indices, [axis]), m.along(m.iota(depth), axis, rank))
+    return b.select(hot, m.gather(values, op.i32(1)), m.gather(values, op.i32(0)))

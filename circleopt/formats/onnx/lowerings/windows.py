@@ -1,0 +1,95 @@
+"""What convolutions and pools share: a window that slides along each spatial axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from circleopt.errors import ModelError
+from circleopt.formats.onnx import moves as m
+from circleopt.formats.onnx.table import Call
+from circleopt.nodes import Node, Padding
+from circleopt.types import Dim
+
+MAX_STEP = (1 << 15) - 1  # kernels hold strides and dilations in 16 bits
+
+
+class Window(NamedTuple):
+    """Along one axis. Margins of None are those of SAME padding, for a size that is not known."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    margins: tuple[int, int] | None = (0, 0)
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def same_margins(self, length: Dim) -> tuple[int, int] | None:
+        if not isinstance(length, int) and self.stride > 1 and self.span > 1:
+            return None
+        last_start = (length - 1) % self.stride if isinstance(length, int) else 0
+        total = max(self.span - 1 - last_start, 0)
+        return total // 2, total - total // 2
+
+    def reads_as_same(self, length: Dim) -> bool:
+        """Whether SAME padding puts the windows in the same places."""
+        same = self.same_margins(length)
+        if self.margins is None or same is None or not isinstance(length, int):
+            return self.margins == same
+        count = (length + sum(self.margins) - self.span) // self.stride + 1
+        return self.margins[0] == same[0] and count == -(-length // self.stride)
+
+    def known_margins(self, length: Dim) -> tuple[int, int]:
+        return self.margins or self.same_margins(m.static(length)) or (0, 0)
+
+
+def declared_windows(n: Call, kernel: Sequence[int]) -> list[Window]:
+    """With the margins of `pads`, whatever `auto_pad` says."""
+    count = m.rank(n.x) - 2
+    strides, dilations = n["strides"] or [1] * count, n["dilations"] or [1] * count
+    pads = n["pads"] or [0] * 2 * count
+    if not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == count > 0:
+        raise ModelError(f"its kernel, strides, dilations or pads do not suit {n.x.type}")
+    if min(*kernel, *strides, *dilations) < 1 or max(*strides, *dilations) > MAX_STEP:
+        raise ModelError(f"its kernel, strides and dilations must be from 1 to {MAX_STEP}")
+    margins = zip(pads[:count], pads[count:], strict=True)
+    return list(map(Window, kernel, strides, dilations, margins))
+
+
+def auto_pad(n: Call) -> str:
+    mode: str = n.choice("auto_pad", "", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    return mode or "NOTSET"
+
+
+def windows_of(n: Call, kernel: Sequence[int]) -> list[Window]:
+    windows, mode = declared_windows(n, kernel), auto_pad(n)
+    for axis, (window, length) in enumerate(zip(windows, m.shape(n.x)[2:], strict=True)):
+        if mode != "NOTSET":
+            margins = (0, 0) if mode == "VALID" else window.same_margins(length)
+            windows[axis] = window = window._replace(margins=margins)
+        if mode == "SAME_LOWER":
+            before, after = window.known_margins(length)
+            windows[axis] = window._replace(margins=(after, before))
+    return windows
+
+
+def is_same(x: Node, windows: Sequence[Window]) -> bool:
+    """Whether SAME padding does all the padding of a channel-last `x`, and there is some."""
+    lengths = m.shape(x)[1:-1]
+    return any(window.margins != (0, 0) for window in windows) and all(
+        map(Window.reads_as_same, windows, lengths)
+    )
+
+
+def padded(x: Node, windows: Sequence[Window], value: Node | None = None) -> tuple[Node, Padding]:
+    """A channel-last `x`, and the padding mode that together give the windows' margins."""
+    if is_same(x, windows):
+        return x, Padding.SAME
+    return with_margins(x, windows, value), Padding.VALID
+
+
+def with_margins(x: Node, windows: Sequence[Window], value: Node | None = None) -> Node:
+    margins = map(Window.known_margins, windows, m.shape(x)[1:-1])
+    return m.pad(x, dict(enumerate(margins, 1)), value)

@@ -1,0 +1,122 @@
+"""From the bytes of an ONNX model to a Module."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, NodeProto, defs
+
+from circleopt.errors import ModelError, Problem, printable, warn
+from circleopt.formats.onnx.interface import inputs_of, output_of
+from circleopt.formats.onnx.order import all_nodes, quoted
+from circleopt.formats.onnx.scope import (
+    MAX_DEPTH,
+    OLDEST_OPSET,
+    Abandoned,
+    Conversion,
+    Failure,
+    Scope,
+    opsets_of,
+)
+from circleopt.graph import Graph
+from circleopt.module import Module, Signature
+from circleopt.nodes import Input, Multiple, Node, Output
+
+MAX_INLINED_NODES = 1_000_000
+_LISTED_FAILURES = 40
+
+
+def parse(data: memoryview) -> ModelProto:
+    try:
+        model = ModelProto.FromString(data)  # type: ignore[arg-type]
+    except DecodeError:
+        raise ModelError("the ONNX model is truncated or corrupt") from None
+    if not model.graph.output:
+        raise ModelError("the ONNX model has no graph with outputs; it may be truncated")
+    if not model.opset_import:
+        raise ModelError("the ONNX model names no opset; it may be truncated")
+    opset, newest = opsets_of(model).get("", OLDEST_OPSET), defs.onnx_opset_version()
+    if opset < OLDEST_OPSET:
+        raise ModelError(f"ONNX opset {opset} is too old; {OLDEST_OPSET} is the first supported")
+    if opset > newest:
+        raise ModelError(f"ONNX opset {opset} is past {newest}; upgrade the onnx package")
+    return model
+
+
+def convert(
+    model: ModelProto,
+    folder: str | None,
+    dims: Mapping[str, int],
+    input_shapes: Mapping[str, Sequence[int | str | None]],
+) -> Module:
+    conversion = Conversion(model, folder)
+    _inlined_size(model.graph.node, conversion, {}, 0)
+    inputs = inputs_of(model.graph, dims, input_shapes)
+    try:
+        values = Scope(conversion, opsets_of(model), ChainMap()).graph(model.graph, inputs)
+    except Abandoned:
+        raise _refusal(conversion.failures) from None
+    if conversion.narrows_float64:
+        warn("LiteRT has no float64 arithmetic, so the model's is done in float32")
+    outputs = [
+        output_of(declared, x, frozen=bool(dims or input_shapes))
+        for declared, x in zip(model.graph.output, values, strict=True)
+    ]
+    graph = Graph(inputs.values(), outputs)
+    signature = Signature("serving_default", graph, inputs, {n.name: n for n in outputs})
+    module = Module(graph, signatures=[signature])
+    for each in module.graphs:
+        _name_tensors(each, conversion.names)
+    return module
+
+
+def _inlined_size(
+    nodes: Iterable[NodeProto], conversion: Conversion, sizes: dict[int, int], depth: int
+) -> int:
+    """Refuse functions that never end, or that multiply a small file into an endless graph."""
+    if depth > MAX_DEPTH:
+        raise ModelError(f"its functions call themselves, or nest more than {MAX_DEPTH} deep")
+    total = 0
+    for node in all_nodes(nodes):
+        if (function := conversion.function(node)) and id(function) not in sizes:
+            sizes[id(function)] = _inlined_size(function.node, conversion, sizes, depth + 1)
+        total += 1 + sizes.get(id(function), 0)
+    if total > MAX_INLINED_NODES:
+        raise ModelError(f"with its functions inlined it has over {MAX_INLINED_NODES} nodes")
+    return total
+
+
+def _refusal(failures: Sequence[Failure]) -> ModelError:
+    counts = Counter(failure[:2] for failure in failures)
+    examples = {failure[:2]: failure.node for failure in reversed(failures)}
+    lines, problems = [], []
+    for (op_type, reason), count in counts.most_common():
+        node = examples[op_type, reason]
+        nodes = f"{count} nodes, such as" if count > 1 else "1 node,"
+        lines.append(f"  {printable(op_type)} ({nodes} {quoted(node)}): {reason}")
+        problems.append(Problem((reason,), op=printable(op_type), name=node))
+    if len(lines) > _LISTED_FAILURES:
+        lines[_LISTED_FAILURES:] = [f"  and {len(lines) - _LISTED_FAILURES} more"]
+    return ModelError("\n".join(["these ONNX operators cannot be converted:", *lines]), problems)
+
+
+def _name_tensors(graph: Graph, names: Mapping[Node, str]) -> None:
+    """A tensor keeps its ONNX name; one that a lowering made is named after what it leads to."""
+    public = {output.x: output.name for output in reversed(graph.outputs)}
+    taken = {node.name for node in (*graph.inputs, *graph.outputs)}
+    stems: dict[Node, str] = {}
+    repeats: Counter[str] = Counter()
+    for node in reversed(graph.nodes):
+        if isinstance(node, Input | Output):
+            continue
+        own = public.get(node) or names.get(node) or node.name
+        stems[node] = own or next((stems[user] for user in node.users if user in stems), "")
+        name = wanted = own or f"{stems[node]}/{type(node).__name__}"
+        while name in taken and node not in public:
+            repeats[wanted] += 1
+            name = f"{wanted}~{repeats[wanted]}"
+        if not isinstance(node, Multiple):
+            taken.add(name)
+            graph.describe(node, name=name)

@@ -1,0 +1,116 @@
+"""ONNX's element types and stored tensors, in the model or in files beside it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from circleopt.errors import ModelError, printable
+from circleopt.limits import MAX_RANK, MAX_TENSOR_BYTES
+from circleopt.nodes import Const
+from circleopt.types import Blob, DType, Type
+from circleopt.types.blob import map_file
+
+MAX_SIZE = (1 << 31) - 1  # of one axis, which a flatbuffer stores as an int32
+_MAX_DENSIFIED_BYTES = 1 << 30
+
+_RENAMED = {
+    "FLOAT": "FLOAT32", "DOUBLE": "FLOAT64", "FLOAT8E4M3FN": "FLOAT8_E4M3FN",
+    "FLOAT8E5M2": "FLOAT8_E5M2",
+}  # fmt: skip
+_DTYPES: dict[int, DType] = {
+    number: DType[_RENAMED.get(name, name)]
+    for name, number in TensorProto.DataType.items()
+    if _RENAMED.get(name, name) in DType.__members__ and name != "STRING"
+}
+ELEMENT_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
+
+
+def type_name(element_type: int) -> str:
+    """As ONNX's operator definitions spell it."""
+    known = element_type in TensorProto.DataType.values()
+    return str(TensorProto.DataType.Name(element_type) if known else element_type).lower()
+
+
+def dtype_of(element_type: int) -> DType:
+    if element_type not in _DTYPES:
+        raise ModelError(f"the element type {type_name(element_type)} is not supported")
+    return _DTYPES[element_type]
+
+
+def checked(type: Type) -> Type:
+    """`type`, if a file can hold such a tensor."""
+    if (type.rank or 0) > MAX_RANK:
+        raise ModelError(f"rank {type.rank} is past the limit of {MAX_RANK}")
+    sizes = [size for size in type.shape or () if isinstance(size, int)]
+    if not all(0 <= size <= MAX_SIZE for size in sizes) or type.byte_count() > MAX_TENSOR_BYTES:
+        raise ModelError(f"a tensor cannot have the size {type}")
+    return type
+
+
+class Store:
+    """Makes constants of a model's tensors. Each external file is mapped once."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = None if folder is None else os.path.realpath(folder)
+        self._files: dict[str, memoryview] = {}
+
+    def constant(self, tensor: TensorProto | SparseTensorProto) -> Const:
+        sparse = isinstance(tensor, SparseTensorProto)
+        name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
+        try:
+            return self._densified(tensor) if sparse else self._dense(tensor)  # type: ignore[arg-type]
+        except (ModelError, ValueError, TypeError, IndexError) as error:
+            raise ModelError(f'tensor "{printable(str(name))}": {error}') from None
+
+    def _dense(self, tensor: TensorProto) -> Const:
+        type = _stored_type(tensor.data_type, tensor.dims)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = self._external({e.key: e.value for e in tensor.external_data}, type.byte_count())
+        elif tensor.HasField("raw_data"):
+            data = memoryview(tensor.raw_data)
+        else:
+            return Const(numpy_helper.to_array(tensor).astype(type.dtype.numpy), type=type)
+        if len(data) != type.byte_count():
+            raise ModelError(f"it has {len(data)} bytes, but {type} needs {type.byte_count()}")
+        return Const(Blob(data), type=type)
+
+    def _densified(self, tensor: SparseTensorProto) -> Const:
+        type = _stored_type(tensor.values.data_type, tensor.dims)
+        if type.byte_count() > _MAX_DENSIFIED_BYTES:
+            raise ModelError(f"it is sparse, and too large to be made a dense {type}")
+        values, indices = self._dense(tensor.values).array, self._dense(tensor.indices).array
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return Const(dense, type=type)
+
+    def _external(self, place: dict[str, str], size: int) -> memoryview:
+        location = place.get("location", "")
+        file = f'its data file "{printable(str(location))}"'
+        if self._folder is None:
+            raise ModelError(f"{file} can only be found if the model is loaded by its path")
+        path = os.path.realpath(os.path.join(self._folder, location))
+        if os.path.commonpath([self._folder, path]) != self._folder:
+            raise ModelError(f"{file} lies outside the model's folder; copy it there")
+        if path not in self._files:
+            if not os.path.isfile(path):
+                raise ModelError(f"{file} is missing")
+            try:
+                self._files[path] = map_file(path)
+            except OSError as error:
+                raise ModelError(f"{file} cannot be read: {error.strerror}") from None
+        data = self._files[path]
+        start, length = int(place.get("offset", 0)), int(place.get("length", size))
+        if not 0 <= start <= start + length <= len(data):
+            raise ModelError(f"{file} has {len(data)} bytes, too few for {length} at {start}")
+        return data[start : start + length]
+
+
+def _stored_type(element_type: int, sizes: Iterable[int]) -> Type:
+    return checked(Type(dtype_of(element_type), sizes))
