@@ -15,34 +15,44 @@ if TYPE_CHECKING:
 class Edits(NamedTuple):
     """What was asked for. Every name and shape is meant as it is in the model that was read."""
 
-    input_shapes: Mapping[str, str]
-    dims: Mapping[str, str]
+    input_shapes: Mapping[str, Sequence[int | str | None]]
+    dims: Mapping[str, int]
     axis_names: Mapping[str, str]
     inputs: Sequence[str]
     outputs: Sequence[str]
     names: Mapping[str, str]
     io_layout: str | None
     strip_io_quantization: bool
-    # These four are circle2circle's.
-    change_outputs: str | None
-    dynamic_batch_to_single_batch: bool
-    nchw_to_nhwc_input_shape: bool
-    nchw_to_nhwc_output_shape: bool
+    change_outputs: str | None  # circle2circle's way to write --output
 
 
-def _pairs(_: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for text in texts:
-        key, _equals, value = text.rpartition("=")
-        if not key:
-            raise click.BadParameter(f"{text!r} is not of the form {option.metavar}")
-        if pairs.setdefault(key, value) != value:
-            raise click.BadParameter(f"{key!r} is given both {pairs[key]!r} and {value!r}")
-    return pairs
+def _number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a whole number") from None
 
 
-def _mapping(flag: str, name: str, metavar: str, help: str) -> Any:
-    return click.option(flag, name, metavar=metavar, multiple=True, callback=_pairs, help=help)
+def _sizes(text: str) -> list[int | str | None]:
+    """The sizes in `1,3,224,224`, also as `inspect` prints them; a scalar has none."""
+    listed = text.strip().removeprefix("[").removesuffix("]")
+    words = [word.strip() for word in listed.split(",")] if listed else []
+    return [None if w in ("?", "-1") else _number(w) if w.isdigit() else w for w in words]
+
+
+def _mapping(
+    flag: str, name: str, metavar: str, help: str, read: Callable[[str], Any] = str
+) -> Any:
+    def pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, Any]:
+        found: dict[str, str] = {}
+        for key, equals, value in (text.rpartition("=") for text in texts):
+            if not key:
+                raise click.BadParameter(f"{equals + value!r} is not of the form {metavar}")
+            if found.setdefault(key, value) != value:
+                raise click.BadParameter(f"{key!r} is given both {found[key]!r} and {value!r}")
+        return {key: read(value) for key, value in found.items()}
+
+    return click.option(flag, name, metavar=metavar, multiple=True, callback=pairs, help=help)
 
 
 def _tensors(flag: str, name: str, help: str) -> Any:
@@ -50,9 +60,15 @@ def _tensors(flag: str, name: str, help: str) -> Any:
 
 
 _OPTIONS = (
-    _mapping("--input-shape", "input_shapes", "NAME=1,3,224,224", "Set an input's shape."),
-    _mapping("--dim", "dims", "AXIS=4", "Freeze a named axis."),
-    _mapping("--rename-axis", "axis_names", "OLD=NEW", "Rename an axis, or an expression of axes."),
+    _mapping("--input-shape", "input_shapes", "NAME=1,3,224,224", "Set an input's shape.", _sizes),
+    _mapping("--dim", "dims", "AXIS=4", "Freeze a named axis.", _number),
+    _mapping(
+        "--rename-axis",
+        "axis_names",
+        "OLD=NEW",
+        "Rename an axis, or an expression of axes.",
+        str.strip,
+    ),
     _tensors("--input", "inputs", "Cut the model, making this tensor an input."),
     _tensors("--output", "outputs", "Cut the model, making this tensor an output."),
     _mapping("--rename", "names", "OLD=NEW", "Rename an input or output."),
@@ -67,9 +83,6 @@ _OPTIONS = (
         help="Drop Quantize and Dequantize at the inputs and outputs.",
     ),
     click.option("--change_outputs", metavar="NAME,NAME", hidden=True),
-    click.option("--dynamic_batch_to_single_batch", is_flag=True, hidden=True),
-    click.option("--nchw_to_nhwc_input_shape", is_flag=True, hidden=True),
-    click.option("--nchw_to_nhwc_output_shape", is_flag=True, hidden=True),
 )
 
 
@@ -86,6 +99,19 @@ def edit_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_edits
 
 
+def load_for(edits: Edits, source: str, drop_unknown_fields: bool) -> tuple[Module, Edits]:
+    """A model, and the edits that are still to be made: ONNX needs its sizes while it is read."""
+    from circleopt import files
+
+    if not ((edits.dims or edits.input_shapes) and files.is_onnx(source)):
+        return files.load(source, drop_unknown_fields=drop_unknown_fields), edits
+    shapes = edits.input_shapes.items()
+    early = {name: shape for name, shape in shapes if name not in edits.inputs}
+    late = {name: shape for name, shape in shapes if name in edits.inputs}
+    module = files.load(source, dims=edits.dims, input_shapes=early)
+    return module, edits._replace(dims={}, input_shapes=late)
+
+
 def apply_edits(module: Module, edits: Edits) -> list[str]:
     """Edit `module`. Returns lines to show: the types that its caller now has to use."""
     if not any(edits):
@@ -97,21 +123,14 @@ def apply_edits(module: Module, edits: Edits) -> list[str]:
     if edits.inputs or outputs:
         edit.cut(module, inputs=edits.inputs, outputs=outputs)
     if edits.dims:
-        edit.set_dims(module, {axis: _number(size) for axis, size in edits.dims.items()})
+        edit.set_dims(module, edits.dims)
     if edits.input_shapes:
-        shapes = {name: _sizes(text) for name, text in edits.input_shapes.items()}
-        edit.set_input_shapes(module, shapes)
-    if edits.dynamic_batch_to_single_batch:
-        edit.freeze_batch(module)
+        edit.set_input_shapes(module, edits.input_shapes)
     if edits.axis_names:
-        edit.rename_axis(module, {k.strip(): v.strip() for k, v in edits.axis_names.items()})
+        edit.rename_axis(module, edits.axis_names)
     stripped = edit.strip_io_quantization(module) if edits.strip_io_quantization else {}
-    sides = {
-        "inputs": bool(edits.io_layout) or edits.nchw_to_nhwc_input_shape,
-        "outputs": bool(edits.io_layout) or edits.nchw_to_nhwc_output_shape,
-    }
-    if any(sides.values()):
-        edit.set_io_layout(module, "nhwc", **sides)
+    if edits.io_layout:
+        edit.set_io_layout(module, "nhwc")
     changed = [
         ("input" if port in graph.inputs else "output", port)
         for graph in module.graphs
@@ -121,16 +140,3 @@ def apply_edits(module: Module, edits: Edits) -> list[str]:
     if edits.names:
         edit.rename(module, edits.names)
     return [f"{side} {printable(port.name)} is now {port.type}" for side, port in changed]
-
-
-def _number(text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a whole number", param_hint="'--dim'") from None
-
-
-def _sizes(text: str) -> list[str]:
-    """The sizes in `1,3,224,224`, also as `inspect` prints them; a scalar has none."""
-    listed = text.strip().removeprefix("[").removesuffix("]")
-    return listed.split(",") if listed else []

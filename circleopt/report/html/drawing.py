@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from circleopt import nodes as op
+from circleopt.errors import printable
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Act, Node
@@ -18,7 +19,7 @@ MOST_EDGES_PER_BOX = 64
 
 COLUMN, LAYER, HEIGHT, EDGE = 8, 46, 30, 10
 WIDTH = (BOX_COLUMNS - 1) * COLUMN
-_TITLE_LETTERS, _DETAIL_LETTERS = 22, 25
+_TITLE_LETTERS, _DETAIL_LETTERS = 18, 20  # what fits a box in the widest fonts
 
 
 def kind(node: Node) -> str:
@@ -95,12 +96,19 @@ class Drawing:
             "a",
             tag("title", tooltip),
             tag("rect", x=x, y=y, width=WIDTH, height=HEIGHT, rx=5 if node.code else HEIGHT // 2),
-            tag("text", shortened(_title(node), _TITLE_LETTERS), x=x + WIDTH // 2, y=y + 13),
-            tag("text", shortened(detail, _DETAIL_LETTERS), x=x + WIDTH // 2, y=y + 25),
+            _label(_title(node), _TITLE_LETTERS, x + WIDTH // 2, y + 13),
+            _label(detail, _DETAIL_LETTERS, x + WIDTH // 2, y + 25),
             id=self._ids[node],
             class_=self.mark(node),
             href=self.link(fate.heir if fate else next(iter(origins), None)),
         )
+
+
+def _label(text: str, fitting: int, x: int, y: int) -> Markup:
+    """A line of a box; a long one is squeezed by up to a third, and then cut."""
+    text = shortened(printable(text), fitting * 4 // 3)
+    squeezed = {"textLength": WIDTH - 16, "lengthAdjust": "spacingAndGlyphs"}
+    return tag("text", text, x=x, y=y, **(squeezed if len(text) > fitting else {}))
 
 
 def _title(node: Node) -> str:

@@ -17,7 +17,7 @@ from circleopt.report.html.drawing import Drawing, kind, tensor_name
 from circleopt.report.html.history import Fate, History
 from circleopt.report.html.markup import Content, Markup, left_out, note, shortened, table, tag
 from circleopt.report.inspection import activation_memory, byte_text, count_text, inspect
-from circleopt.report.summary import Summary, transposed_bytes
+from circleopt.report.summary import Figures, Summary, transposed_bytes
 
 if TYPE_CHECKING:
     from circleopt.runtime.verdict import Verdict
@@ -33,20 +33,13 @@ _HEAD = Markup(
 )
 
 
-def render(
-    history: History,
-    summary: Summary,
-    *,
-    title: str = "Optimization report",
-    verification: Verdict | None = None,
-    target: Fit | None = None,
-) -> str:
+def render(history: History, summary: Summary, title: str = "Optimization report") -> str:
     """The page for a run that `history` listened to."""
     before, after, fates = history.before, history.after, history.fates()
     drawing = Drawing(before, after, fates)
     sections: dict[str, Content] = {
-        "Verification": None if verification is None else _verification(verification),
-        "Target": None if target is None else _target(target),
+        "Verification": None if summary.verdict is None else _verification(summary.verdict),
+        "Target": None if summary.target is None else _target(summary.target),
         "Graph": _graphs(before, after, drawing),
         "Operators": _histogram(before, after),
         "Passes": _passes(summary, fates),
@@ -59,16 +52,16 @@ def render(
         "main",
         tag("header", tag("h1", title), note(f"circleopt {__version__}")),
         tag("nav", (tag("a", name, href=f"#{anchor}") for name, anchor in anchors.items())),
-        tag("dl", _figures(before, after, summary), class_="figures"),
+        tag("dl", _figures(before, after), class_="figures"),
         (tag("section", tag("h2", name), sections[name], id=id) for name, id in anchors.items()),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
 
-def _figures(before: Module, after: Module, summary: Summary) -> Iterator[Markup]:
+def _figures(before: Module, after: Module) -> Iterator[Markup]:
     old, new = inspect(before), inspect(after)
-    first, last = summary.before, summary.after
+    first, last = Figures.of(before), Figures.of(after)
     yield _figure("Operators", first.ops, last.ops, "{:,}".format)
     yield _figure("Transposes", first.transposes, last.transposes, "{:,}".format)
     yield _figure("Bytes transposed", first.transposed_bytes, last.transposed_bytes, byte_text)
@@ -87,7 +80,7 @@ def _figure(label: str, before: int, after: int, text: Callable[[int], str]) -> 
         tag("dd", text(after), class_="now"),
         tag(
             "dd",
-            f"was {text(before)} " if before != after else "unchanged",
+            f"was {text(before)} " if text(before) != text(after) else "as before",
             tag("b", change, class_="good" if after < before else "bad"),
         ),
     )
