@@ -1,14 +1,21 @@
 """Passes that fold an operator into a convolution, product or pool beside it."""
 
 from circleopt.passes.entry import Entry
-from circleopt.passes.fuse import activations, backward, forward, windows
+from circleopt.passes.fuse import activations, backward, flags, forward, products, siblings, windows
 
 ENTRIES: list[Entry] = [
+    Entry(products.replace_batch_matmul_with_fc),
+    Entry(products.fuse_reshape_with_fully_connected),
     Entry(backward.fuse_affine_backward),
+    *flags.ENTRIES,
     Entry(activations.fuse_activation_function),
     Entry(windows.fuse_dilation),
     Entry(windows.fuse_pad),
     Entry(windows.fuse_slice_with_tconv),
     Entry(forward.fuse_affine_forward),
+    Entry(siblings.merge_added_layers),
+    Entry(siblings.merge_concatenated_layers),
+    Entry(siblings.merge_sibling_layers, default=False),
+    Entry(products.replace_non_const_fc_with_batch_matmul, default=False),
     Entry(activations.separate_transpose_conv_activation, default=False),
 ]

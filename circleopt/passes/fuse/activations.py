@@ -73,7 +73,7 @@ def activated(new: Node, activation: Act) -> Node:
     return fused or ACTIVATIONS[activation](new)
 
 
-def _clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
+def clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
     """`n` held within `bounds`, by no operator of its own."""
     if overlap(known := range_of(n), bounds) == known:
         return n
@@ -85,10 +85,10 @@ def _clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
         case op.ResizeNearestNeighbor() if n.x.type.quantization != n.type.quantization:
             return None
         case op.Concatenation(fused_activation_function=Act.NONE):
-            parts = [_clamped(x, bounds, reach - 1) for x in n.xs]
+            parts = [clamped(x, bounds, reach - 1) for x in n.xs]
             return n.with_fields(xs=parts) if all(parts) else None
         case _ if isinstance(n, (*SELECTING, op.Pad)):
-            x = _clamped(n.x, bounds, reach - 1)
+            x = clamped(n.x, bounds, reach - 1)
             return x and n.with_fields(x=x)
     return _with_clamp(n, bounds)
 
@@ -101,7 +101,7 @@ def fuse_activation_function(n: op.Unary) -> Node | None:
         return None
     if n.type.dtype is not DType.FLOAT32 and not quantization:
         return None
-    return _clamped(n.x, CLAMP_RANGES[type(n)])
+    return clamped(n.x, CLAMP_RANGES[type(n)])
 
 
 @rewrite(op.TransposeConv)

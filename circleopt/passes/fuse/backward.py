@@ -68,7 +68,7 @@ def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
         return followed_by(n, f)
     if isinstance(n, CARRIERS):
         g = carried(n, f, upward=True)
-        x = g and absorbed(n.x, g, reach)
+        x = absorbed(n.x, g, reach) if g else None
         return x and n.with_fields(x=x)
     if found := affine_of(n):
         return with_activation_of(n, _merged(*found, f, reach))
@@ -108,10 +108,10 @@ def _stays_finite(n: Const, f: Affine) -> bool:
 def _merged(x: Node, first: Affine, then: Affine, reach: int) -> Node | None:
     both = first.then(then)
     if both is None or both.cost <= 1:
-        return both and both.of(x)
+        return both.of(x) if both else None
     if read_once(x) and activation_of(x) is Act.NONE and (earlier := affine_of(x)):
         whole = earlier[1].then(both)
-        return whole and whole.of(earlier[0])
+        return whole.of(earlier[0]) if whole else None
     scaled = absorbed(x, Affine(both.scale), reach)
     return scaled and Affine(shift=both.shift).of(scaled)
 
@@ -122,7 +122,7 @@ def _into_either(
     """`f` into the left operand, or else `g` into the right one."""
     if x := absorbed(n.x, f, reach):
         return n.with_fields(x=x)
-    y = g and absorbed(n.y, g, reach)
+    y = absorbed(n.y, g, reach) if g else None
     return y and n.with_fields(y=y)
 
 

@@ -26,7 +26,7 @@ _GIVERS = (*AFFINE, *CARRIERS, op.RmsNorm)
 _SMALLEST_DIVISOR = 1e-12
 
 
-def _fold_into_readers(n: Layer) -> bool:
+def fold_into_readers(n: Layer) -> bool:
     x = n.x
     if not isinstance(x, _GIVERS) or next(iter(x.uses))[0] is not n:
         return False
@@ -47,7 +47,7 @@ def _fold_into_readers(n: Layer) -> bool:
 fuse_affine_forward = LocalPass(
     "fuse_affine_forward",
     LAYERS,
-    _fold_into_readers,
+    fold_into_readers,
     "Fold a constant Mul, Add, Sub or Div, such as a layer norm's, into weights after it.",
 )
 

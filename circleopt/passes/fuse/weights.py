@@ -68,7 +68,7 @@ def can_copy(weights: Node) -> bool:
 
 def _sharing_a_buffer(stored: Const) -> Iterable[Const]:
     """The signatures of a language model, for one, read the same bytes from graphs of their own."""
-    module = stored.graph and stored.graph.module
+    module = stored.graph.module if stored.graph else None
     if module is None:
         return ()
     if module not in _holders:
@@ -164,7 +164,7 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
     if f.scales:
         added = len(shape) - spread.scale.ndim
         weights = scaled_weights(weights, spread.scale.reshape((1,) * added + spread.scale.shape))
-    return weights and with_weights(n, weights, x=x, bias=bias)
+    return with_weights(n, weights, x=x, bias=bias) if weights else None
 
 
 def _per_input(n: Layer, values: Array) -> Array | None:

@@ -1,9 +1,33 @@
 """Passes that make one operator of several, or several of one."""
 
 from circleopt.passes.entry import Entry
-from circleopt.passes.patterns import decompose
+from circleopt.passes.patterns import activations, decompose, leaks, norms, powers, recurrent
 
+# Larger patterns come before the rewrites that would take their parts.
 ENTRIES: list[Entry] = [
+    Entry(activations.fuse_hardswish),
+    Entry(activations.fuse_gelu),
+    Entry(activations.replace_with_fc_gelu_fc),
+    Entry(leaks.fuse_leaky_relu),
+    Entry(leaks.fuse_prelu),
+    Entry(activations.fuse_clamps),
+    Entry(norms.fuse_softmax),
+    Entry(norms.fuse_l2_norm),
+    Entry(norms.fuse_instnorm),
+    Entry(norms.fuse_rmsnorm),
+    Entry(norms.fuse_rope_of_one_position),
+    Entry(norms.factor_normalization),
+    Entry(powers.fuse_rsqrt),
+    Entry(powers.transform_sqrt_div_to_rsqrt_mul),
+    Entry(powers.fuse_mul_with_div),
+    Entry(powers.replace_div_with_mul),
+    Entry(powers.replace_power_with_mul),
+    Entry(activations.transform_min_max_to_relu6, default=False),
+    Entry(activations.transform_min_relu_to_relu6, default=False),
+    Entry(norms.fuse_rope, default=False),
+    Entry(powers.fuse_squared_difference, default=False),
+    Entry(powers.replace_sub_with_add, default=False),
     Entry(decompose.decompose_hardswish, default=False),
     Entry(decompose.decompose_softmax, default=False),
+    Entry(recurrent.unroll_unidirseqlstm, default=False, lossy=True),
 ]
