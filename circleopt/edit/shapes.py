@@ -86,7 +86,9 @@ def _set_shapes(
 ) -> None:
     """First fix what the model left open, which cannot change its meaning; then the rest."""
     values = {**values, **_implied_values(wanted)}
-    ports = [node for node in graph.inputs if node in wanted or node.type.shape is not None]
+    ports: list[Node] = [
+        node for node in graph.inputs if node in wanted or node.type.shape is not None
+    ]
     new = {node: _resolved(node, wanted.get(node), values) for node in ports}
     if all(node.type.shape == shape for node, shape in new.items()):
         return

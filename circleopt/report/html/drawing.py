@@ -121,7 +121,7 @@ def _title(node: Node) -> str:
 def _boxes(graph: Graph) -> list[Node]:
     """Inputs, operators and outputs, but for the operators that only prepare a weight."""
     constant: set[Node | None] = {None}
-    boxes = []
+    boxes: list[Node] = []
     for node in graph.ordered():
         if isinstance(node, op.Input | op.Output):
             boxes.append(node)

@@ -52,7 +52,7 @@ class History(PhaseListener):
         self._alive.difference_update(gone)
         self._alive.update(made)
         # A rewrite is one small change, so its operators are related wherever they stand.
-        heirs = _paired(gone, made, type if node else lambda each: (type(each), each.position))
+        heirs = _paired(gone, made, lambda each: (each.code, None if node else each.position))
         takers = [each for each in made if not isinstance(each, Transpose | View)]
         at = {each.position: each for each in takers}
         for each in gone:
