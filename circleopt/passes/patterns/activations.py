@@ -21,6 +21,7 @@ from circleopt.passes.patterns.algebra import (
     close,
     is_bare,
     is_inner,
+    number,
     polynomial,
     product,
 )
