@@ -17,8 +17,8 @@ import circleopt
 from circleopt import files
 from circleopt.runtime.child import RunError
 from circleopt.targets import rejections
-from tests.micro import run_on_micro
 from tests.support import child, random_inputs, run, to_bytes
+from tests.targets.micro import run_on_micro
 
 
 def outcome(module: circleopt.Module, inputs: list, expected: list | None) -> str:
@@ -26,13 +26,21 @@ def outcome(module: circleopt.Module, inputs: list, expected: list | None) -> st
         actual = child.call(run_on_micro, to_bytes(module), inputs, len(module.main.outputs))
     except RunError:
         return "fails"
+    # The two runtimes round quantized arithmetic differently, so there only nonsense is caught.
+    tolerance = 0.1 if any(node.type.quantization for node in module.main.nodes) else 1e-4
     for got, want in zip(actual, expected or (), strict=False):
-        # The two runtimes round integer arithmetic differently, so only floats can be compared.
-        floats = not any(node.type.quantization for node in module.main.nodes)
-        limit = 1e-4 * np.abs(want.astype(float)).max(initial=0)
-        if floats and not np.allclose(got.reshape(want.shape), want, rtol=0, atol=limit):
+        limit = tolerance * np.abs(want.astype(float)).max(initial=0)
+        if not np.allclose(got.reshape(want.shape).astype(float), want, rtol=0, atol=limit):
             return "is wrong"
     return "runs"
+
+
+def inputs_for(path: Path, module: circleopt.Module) -> list:
+    """Those in the .npz file beside the model, as in_0 and so on, or else random ones."""
+    if not path.with_suffix(".npz").exists():
+        return random_inputs(module, dynamic_size=1)
+    stored = np.load(path.with_suffix(".npz"))
+    return [stored[f"in_{index}"] for index in range(len(module.main.inputs))]
 
 
 def main(paths: list[Path]) -> None:
@@ -40,8 +48,8 @@ def main(paths: list[Path]) -> None:
     for path in paths:
         module = circleopt.load(path)
         files.convert(module, "tflite")
+        inputs = inputs_for(path, module)
         try:
-            inputs = random_inputs(module, dynamic_size=1)
             expected = run(module, inputs)
         except RunError:
             expected = None

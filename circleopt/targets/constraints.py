@@ -154,9 +154,9 @@ clamps_only = activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1)
 
 def static_past_batch(n: Node) -> str | None:
     for tensor in feature_maps(n):
-        if tensor.type.shape is None:
+        if tensor.type.shape is None and tensor.type.dtype is not DType.RESOURCE:
             return "a tensor's rank is unknown; shapes must be fixed"
-        for axis, size in enumerate(tensor.type.shape[1:], 1):
+        for axis, size in enumerate((tensor.type.shape or ())[1:], 1):
             if not isinstance(size, int):
                 return f"axis {axis} is dynamic; only axis 0 may be (see --input-shape)"
     return None

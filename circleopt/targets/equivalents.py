@@ -19,7 +19,7 @@ from circleopt.passes.lowering import ACTIVATIONS, expanded
 from circleopt.passes.patterns.decompose import decompose_hardswish, decompose_softmax
 from circleopt.shape_infer.rules import ints
 from circleopt.targets.constraints import axes_of
-from circleopt.targets.forms import Inexpressible, sliced, view
+from circleopt.targets.forms import Inexpressible, sliced, taken, view
 from circleopt.targets.partition import copied
 from circleopt.types import Dim, DType, Type, dim
 from circleopt.types.dtype import Array
@@ -249,6 +249,19 @@ def _split(n: op.Split | op.SplitV) -> Ways:
             yield [
                 sliced(n.x, [r if i == axis else None for i in range(len(shape))]) for r in ranges
             ]
+
+
+@_ways(op.Slice, op.StridedSlice)
+def _slice(n: op.Slice | op.StridedSlice) -> Ways:
+    """One part of a SplitV for each axis. Slices that share out a tensor then share that."""
+    ranges = taken(n)
+    if ranges and all(each.step == 1 for each in ranges.values()):
+        x = n.x
+        for axis, kept in ranges.items():
+            lengths = [kept.start, len(kept), _shape(n.x)[axis] - kept.stop]
+            parts = [length for length in lengths if length]
+            x = op.SplitV(x, i32(parts), i32(axis), num_splits=len(parts)).results[kept.start > 0]
+        yield view(x, n.type.shape)
 
 
 @_ways(op.ReverseV2)

@@ -231,7 +231,7 @@ def _gather(n: op.Gather) -> Form | None:
     return None if n.batch_dims else Form([n.x], {n.axis % max(1, _rank(n.x)): "pick"}, build)
 
 
-def _taken(n: op.Slice | op.StridedSlice) -> dict[int, range] | None:
+def taken(n: op.Slice | op.StridedSlice) -> dict[int, range] | None:
     """The indices that a slice takes, along each axis of which it does not take all."""
     shape = n.x.type.shape or ()
     if isinstance(n, op.StridedSlice):
@@ -279,7 +279,7 @@ def _slice(n: op.Slice | op.StridedSlice) -> Form | None:
             return range(first + inner.start, first + inner.stop, inner.step)
         return range(first, outer.stop * size) if inner is None and outer.step == 1 else None
 
-    ranges = _taken(n)
+    ranges = taken(n)
     if ranges is None:
         return None
     return Form([n.x], ranges, lambda xs, actions: sliced(xs[0], actions), join, True)

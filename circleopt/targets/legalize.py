@@ -43,6 +43,15 @@ def set_op_versions(graph: Graph) -> bool:
     return changed
 
 
+@GraphPass
+def inline_buffers(graph: Graph) -> bool:
+    """Store constants inside the flatbuffer, the only place where every runtime looks."""
+    outside = [node for node in graph.nodes if "offset" in node.extras]
+    for node in outside:
+        graph.describe(node, extras={k: v for k, v in node.extras.items() if k != "offset"})
+    return bool(outside)
+
+
 class Legalizer:
     """For one run: the pass that legalizes, and the restriction on all the others."""
 
@@ -55,7 +64,7 @@ class Legalizer:
     def around(self, stages: Sequence[Sequence[Pass]]) -> list[list[Pass]]:
         """The stages, with this pass last: what the others remove needs no legalizing."""
         *earlier, final = stages or [[infer_shapes]]
-        return [[set_op_versions], *map(list, earlier), [*final, self]]
+        return [[set_op_versions, inline_buffers], *map(list, earlier), [*final, self]]
 
     # The restriction
 

@@ -154,11 +154,12 @@ def _add(n: op.Add) -> str | None:
 
 def _mul(n: op.Mul) -> str | None:
     for x, y in ((n.x, n.y), (n.y, n.x)):
-        if c.is_constant(y) and nhwc(y) in ((1, 1, 1, 1), (1, 1, 1, nhwc(x)[3])):
+        per_channel = c.is_constant(y) and nhwc(y) in ((1, 1, 1, 1), (1, 1, 1, nhwc(x)[3]))
+        if per_channel or nhwc(x) == nhwc(y):
             return None
     return (
         f"it multiplies shapes {list(sizes(n.x))} and {list(sizes(n.y))}; "
-        "one side must be a constant scalar, or a constant with one value per channel"
+        "they must be equal, or one a constant that is a scalar or has one value per channel"
     )
 
 

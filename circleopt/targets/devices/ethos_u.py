@@ -189,11 +189,26 @@ def _scatter(n: op.ScatterNd) -> Reasons:
         yield "an index occurs twice; they must be distinct"
 
 
-def _zero_points(n: Node) -> Reasons:
-    if not isinstance(n, op.AveragePool2D | op.Resize | op.Div | op.UnidirectionalSequenceLstm):
-        for tensor in c.data_inputs(n):
-            if tensor.type.dtype is DType.INT32 and (quantization := tensor.type.quantization):
-                yield within("int32 zero point", max(quantization.zero_points, default=0), [0])
+def _zero_points(centred: str, spare_results: bool = False) -> Constraint:
+    """The `centred` types need a zero point of 0; in results that are spared, a small one."""
+    types = c.dtype_list(centred)
+
+    def constraint(n: Node) -> Reasons:
+        if isinstance(n, op.AveragePool2D | op.Resize | op.Div | op.UnidirectionalSequenceLstm):
+            return
+        for tensor in c.feature_maps(n):
+            dtype, quantization = tensor.type.dtype, tensor.type.quantization
+            for point in quantization.zero_points[:1] if quantization and dtype in types else ():
+                if tensor not in n.results or not spare_results:
+                    yield within(f"{c.one_of([dtype])} zero point", point, [0])
+                elif not -128 <= point < 128:
+                    yield f"its output zero point is {point}; it must fit in 8 bits"
+
+    return constraint
+
+
+def _types_u85(n: Node) -> str | None:
+    return None if isinstance(n, op.VarHandle) else c.dtypes("i8 u8 i16 i32 i64 bool")(n)
 
 
 _PADS = (op.Pad, op.PadV2)
@@ -231,7 +246,6 @@ _EVERYWHERE = [
     c.static_past_batch,
     c.per_tensor,
     c.plain_weights,
-    _zero_points,
     c.constant("axes", "axis", "begin", "end", "paddings", "perm", "size", "sizes", "strides"),
 ]
 _WEIGHTED = (op.FullyConnected, *_CONVOLUTIONS)
@@ -252,7 +266,7 @@ _U55: Operators = {
 _U85: Operators = {
     **_BOTH,
     (*_UNSCALED, *_PADS, op.Quantize, op.ArgMax, op.Select, op.SelectV2): [],
-    (op.ReduceAll, op.ReduceAny, op.ReadVariable, op.AssignVariable): [],
+    (op.ReduceAll, op.ReduceAny, op.VarHandle, op.ReadVariable, op.AssignVariable): [],
     (op.Cast, op.Div, op.Comparison, op.LogicalAnd, op.LogicalNot, op.LogicalOr): [c.quantized],
     _WEIGHTED: [_weights(48, 127 << 24)],
     op.Gather: [_gather],
@@ -263,6 +277,6 @@ _U85: Operators = {
 }
 
 TARGETS = [
-    Target("ethos-u55", _U55, _EVERYWHERE),
-    Target("ethos-u85", _U85, [c.dtypes("i8 u8 i16 i32 i64 bool"), *_EVERYWHERE]),
+    Target("ethos-u55", _U55, [_zero_points("i32"), *_EVERYWHERE]),
+    Target("ethos-u85", _U85, [_types_u85, _zero_points("i16 i32 i64", True), *_EVERYWHERE]),
 ]

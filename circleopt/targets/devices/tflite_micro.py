@@ -17,12 +17,12 @@ Reasons = Iterator[str | None]
 _KERNELS: dict[str, tuple[type[Node], ...]] = {
     "f32": (
         op.Ceil, op.Cos, op.Exp, op.Floor, op.FloorDiv, op.FloorMod, op.L2Pool2D, op.Log, op.Round,
-        op.Sin, op.Sqrt, op.Square,
+        op.Neg, op.Sin, op.Sqrt, op.Square,
     ),
     "f32 i8": (
         op.AddN, op.ArgMax, op.ArgMin, op.BatchToSpaceNd, op.Cumsum, op.DepthToSpace, op.Elu,
         op.Gather, op.GatherNd, op.HardSwish, op.L2Normalization, op.LogSoftmax, op.MirrorPad,
-        op.Neg, op.ReduceMax, op.ReduceMin, op.ResizeBilinear, op.SpaceToBatchNd, op.SpaceToDepth,
+        op.ReduceMax, op.ReduceMin, op.ResizeBilinear, op.SpaceToBatchNd, op.SpaceToDepth,
         op.Svdf,
     ),
     "f32 i8 i16": (
@@ -32,14 +32,14 @@ _KERNELS: dict[str, tuple[type[Node], ...]] = {
         op.Transpose, op.TransposeConv, op.UnidirectionalSequenceLstm,
     ),
     "f32 i8 i32": (op.Div,),
-    "f32 i8 i32 i64": (op.Greater, op.GreaterEqual, op.Less, op.LessEqual, op.ZerosLike),
+    "f32 i8 i32 i64": (op.GreaterEqual, op.Less, op.LessEqual, op.ZerosLike),
     "f32 i8 i32 i64 bool": (op.Equal, op.NotEqual),
     "f32 i8 i16 i32": (
         op.Add, op.DynamicUpdateSlice, op.Mul, op.Pad, op.PadV2, op.Split, op.SplitV,
         op.SquaredDifference, op.Sub, op.Unpack,
     ),
     "f32 i8 i16 i32 bool": (op.Slice, op.StridedSlice),
-    "f32 i8 i16 i32 i64": (op.Maximum, op.Minimum, op.Pack),
+    "f32 i8 i16 i32 i64": (op.Greater, op.Maximum, op.Minimum, op.Pack),
     "f32 i8 i16 i32 i64 bool": (op.Concatenation,),
     "f32 i8 u8 i16 i32 i64 bool": (op.ReverseV2,),
     "f32 i8 i16 i32 u32 bool": (op.Cast,),
@@ -135,6 +135,7 @@ _OPERATORS: Operators = {
     op.BatchMatMul: [_same_types],
     op.Cast: [c.dtype_of("result", "f32 i8 i16 i32")],
     op.Concatenation: [_few_inputs, c.activations()],
+    op.PRelu: [c.dtype_of("y", "f32 i8")],
     op.Quantize: [_requantizes],
     op.StridedSlice: [_leading_axes, c.constant("begin", "end", "strides")],
     op.Transpose: [c.constant("perm")],
