@@ -10,6 +10,7 @@ from onnx import GraphProto, ValueInfoProto
 from circleopt import nodes as op
 from circleopt.errors import ModelError, UsageError, suggestion
 from circleopt.formats.onnx.build import CASTABLE
+from circleopt.formats.onnx.infinities import is_masked, restored
 from circleopt.formats.onnx.order import quoted
 from circleopt.formats.onnx.table import Value
 from circleopt.formats.onnx.tensors import checked, dtype_of, type_name
@@ -106,4 +107,4 @@ def output_of(declared: ValueInfoProto, x: Value, frozen: bool) -> op.Output:
             if not isinstance(sizes[axis], int) and str(size.dim_param).isidentifier():
                 sizes[axis] = dim.symbol(size.dim_param)
         shape = tuple(sizes)
-    return op.Output(x, name=declared.name, type=x.type.with_shape(shape))
+    return op.Output(restored(x) if is_masked(x) else x, name=declared.name, type=x.type.with_shape(shape))

@@ -23,6 +23,7 @@ from circleopt.formats.onnx.scope import (
 from circleopt.graph import Graph
 from circleopt.module import Module, Signature
 from circleopt.nodes import Input, Multiple, Node, Output
+from circleopt.types import DType
 
 MAX_INLINED_NODES = 1_000_000
 _LISTED_FAILURES = 40
@@ -58,12 +59,14 @@ def convert(
         values = Scope(conversion, opsets_of(model), ChainMap()).graph(model.graph, inputs)
     except Abandoned:
         raise _refusal(conversion.failures) from None
-    if conversion.narrows_float64:
-        warn("LiteRT has no float64 arithmetic, so the model's is done in float32")
     outputs = [
         output_of(declared, x, frozen=bool(dims or input_shapes))
         for declared, x in zip(model.graph.output, values, strict=True)
     ]
+    if conversion.narrows_float64:
+        if wide := [n.name for n in outputs if n.type.dtype is DType.FLOAT64]:
+            raise ModelError(f"output {quoted(wide[0])} is float64, which LiteRT cannot compute in")
+        warn("LiteRT cannot compute in float64, so what the model does in it is done in float32")
     graph = Graph(inputs.values(), outputs)
     signature = Signature("serving_default", graph, inputs, {n.name: n for n in outputs})
     module = Module(graph, signatures=[signature])

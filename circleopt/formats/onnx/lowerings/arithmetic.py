@@ -12,6 +12,7 @@ from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx.build import BOOL, F32, I32, I64, add, cast, div, make, mul, select, sub
+from circleopt.formats.onnx.infinities import restored, wholly_masked_rows
 from circleopt.formats.onnx.lowerings.activations import gelu_in
 from circleopt.formats.onnx.moves import concat, gather
 from circleopt.formats.onnx.table import Call, lowers
@@ -25,12 +26,14 @@ sin, cos, rounded = b.unary(op.Sin), b.unary(op.Cos), b.unary(op.Round)
 
 
 def expm1(x: Node) -> Node:
-    return mul(b.tanh(mul(x, 0.5)), add(b.exp(x), 1))
+    power = b.exp(x)
+    return select(b.greater(x, 20), power, mul(b.tanh(mul(x, 0.5)), add(power, 1)))
 
 
 def log1p(x: Node) -> Node:
     series = mul(x, add(mul(x, add(mul(x, add(mul(x, -1 / 4), 1 / 3)), -1 / 2)), 1))
-    return select(b.less(b.absolute(x), 0.03), series, b.log(add(x, 1)))
+    # The maximum keeps an infinity that the sum loses.
+    return select(b.less(b.absolute(x), 0.03), series, b.log(b.maximum(add(x, 1), x)))
 
 
 def _sign(x: Node) -> Node:
@@ -62,6 +65,11 @@ def _complement(x: Node) -> Node:
     return cast(sub(-1, cast(x, I64 if x.type.dtype.bits > 16 else I32)), x.type.dtype)
 
 
+def _is_nan(x: Node) -> Node:
+    rows = wholly_masked_rows(x)
+    return b.either(not_equal(x, x), rows) if rows else not_equal(x, x)
+
+
 _UNARY: dict[str, Callable[[Node], Node]] = {
     "Abs": b.absolute,
     "Acos": lambda x: atan2(_cosine_of_arc(x), x),
@@ -77,7 +85,7 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "Exp": b.exp,
     "Expm1": expm1,
     "Floor": b.unary(op.Floor),
-    "IsNaN": lambda x: not_equal(x, x),
+    "IsNaN": _is_nan,
     "Log": b.log,
     "Log1p": log1p,
     "Neg": b.neg,
@@ -156,7 +164,7 @@ def _equal(x: Node, y: Node) -> Node:
             return False if len({k > 0 for k in gap.terms.values()}) == 1 else None
         return gap == 0 if isinstance(gap, int) else None
 
-    result = b.equal(x, y)
+    result = b.equal(restored(x) if b.number(y) in (math.inf, -math.inf) else x, y)
     if b.is_size(x) and (left := values(x)) and (right := values(y)) and y.type.rank in (0, 1):
         count = max(len(left), len(right))
         found = [verdict(left[i % len(left)], right[i % len(right)]) for i in range(count)]
@@ -233,8 +241,9 @@ def bit_shift(n: Call) -> Node:
 
 @lowers("IsInf")
 def is_inf(n: Call) -> Node:
-    above = b.equal(n.x, math.inf if n["detect_positive"] else math.nan)
-    return b.either(above, b.equal(n.x, -math.inf)) if n["detect_negative"] else above
+    x = restored(n.x)
+    above = b.equal(x, math.inf if n["detect_positive"] else math.nan)
+    return b.either(above, b.equal(x, -math.inf)) if n["detect_negative"] else above
 
 
 @lowers("Where")

@@ -76,18 +76,30 @@ def repeat(
 ) -> list[Node]:
     """The state once `goes_on` says no."""
     types = [x.type for x in state]
+    body = _subgraph(f"{name}_body", types, fixed, step, carries=True)
+    if list(body.type.outputs[: len(types)]) != types:
+        return _repeat_resizing(name, state, fixed, goes_on, step)
+    return _while(name, state, types, fixed, goes_on, body)
+
+
+def _repeat_resizing(name: str, state: list[Node], fixed: list[Node], goes_on: Step, step: Step) -> list[Node]:
+    """LiteRT overlooks that a state grows from 0 to 1, unless another changes its size as well."""
+
+    def shrinking(state: list[Node], fixed: list[Node]) -> list[Node]:
+        return [*step(state[:-1], fixed), make(op.Slice(state[-1], op.i32([0]), op.i32([1])))]
+
+    state = [*state, op.i32([0, 0])]
+    types = [x.type for x in state]
     while True:
-        body = _subgraph(f"{name}_body", types, fixed, step, carries=True)
-        widened = [
-            _common(type, output.type) for type, output in zip(types, body.outputs, strict=False)
-        ]
-        if widened == types:
-            break
+        body = _subgraph(f"{name}_body", types, fixed, shrinking, carries=True)
+        if types == (widened := list(map(_common, types, body.type.outputs))):
+            return _while(name, state, types, fixed, goes_on, body)[:-1]
         types = widened
+
+
+def _while(name: str, state: list[Node], types: list[Type], fixed: list[Node], goes_on: Step, body: Graph) -> list[Node]:
     condition = _subgraph(f"{name}_condition", types, fixed, goes_on)
-    return _results(
-        op.While([*state, *_passed(fixed)], cond_subgraph=condition, body_subgraph=body), types
-    )
+    return _results(op.While([*state, *_passed(fixed)], cond_subgraph=condition, body_subgraph=body), types)
 
 
 def _surroundings(n: Call, *graphs: GraphProto) -> tuple[list[str], list[Node]]:
@@ -181,6 +193,8 @@ def scan(n: Call) -> list[Node]:
         ]
 
     results = _collecting("scan", [op.i32(0), *carried], [*scanned, *outer], goes_on, step)[1:]
+    for index in range(len(carried), len(results)):  # as long as the inputs, which may be known
+        results[index] = m.reshape(results[index], [m.sizes_of(scanned[0])[0], *m.sizes_of(results[index])[1:]])
     for index, reverse in enumerate(n["scan_output_directions"] or (), len(carried)):
         results[index] = m.sliced(results[index], {0: backwards} if reverse else {})
     for index, axis in enumerate(n["scan_output_axes"] or (), len(carried)):

@@ -43,9 +43,9 @@ def _of_nothing(cls: type[op.Reduce], dtype: DType) -> float:
 
 
 def _log_sum_exp(x: Node, axes: list[int], keep: bool) -> Node:
-    largest = float(np.finfo(np.float32).max)
-    peak = b.clip(reduced(op.ReduceMax, x, axes), -largest, largest)
+    peak = reduced(op.ReduceMax, x, axes)
     result = b.add(b.log(reduced(op.Sum, b.exp(b.sub(x, peak)), axes)), peak)
+    result = b.select(b.less(b.absolute(peak), float(np.finfo(np.float32).max)), result, peak)
     return result if keep else m.squeeze(result, axes)
 
 

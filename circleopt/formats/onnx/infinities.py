@@ -1,0 +1,69 @@
+"""LiteRT's own Add and Sub turn an infinite result into the largest float.
+
+That does no harm in a mask on its way to a Softmax, so infinities are put back only where a
+model can tell: where it tests for them, and in its outputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.formats.onnx import build as b
+from circleopt.nodes import Const, Node, i32
+
+_REACH = 8
+_MAX_MASK_BYTES = 16 << 20
+_CARRIERS = (
+    *(op.Add, op.Sub, op.Movement, op.SelectV2, op.Maximum, op.Minimum, op.Cast, op.Fill),
+    *(op.ReduceMax, op.ReduceMin),
+)
+
+
+def _sources(x: Node) -> Iterator[Node]:
+    level = [x]
+    for _ in range(2 * _REACH):
+        yield from level
+        operands = (each for node in level if isinstance(node, _CARRIERS) for each in node.operands)
+        level = list(dict.fromkeys(each for each in operands if each and each.type.dtype.is_float))
+
+
+def is_masked(x: Node) -> bool:
+    """Whether a constant's infinities can reach `x`."""
+    return any(
+        isinstance(source, Const)
+        and source.data.size <= _MAX_MASK_BYTES
+        and np.isinf(source.array).any()
+        for source in _sources(x)
+    )
+
+
+def restored(x: Node, reach: int = _REACH, done: dict[Node, Node] | None = None) -> Node:
+    """`x`, infinite wherever a term of the sums that it comes from is."""
+    done = {} if done is None else done
+    if x in done or not (reach and isinstance(x, _CARRIERS) and x.type.dtype.is_float):
+        return done.get(x, x)
+    operands = [each and restored(each, reach - 1, done) for each in x.operands]
+    result: Node = x
+    if isinstance(x, op.Add | op.Sub):
+        for index, term in enumerate(operands):
+            if term and (not isinstance(term, Const) or is_masked(term)):
+                signed = b.neg(term) if index and isinstance(x, op.Sub) else term
+                result = b.select(b.equal(b.absolute(term), math.inf), signed, result)
+    elif operands != list(x.operands):
+        result = b.make(x.with_operands(operands, type=x.type))
+    done[x] = result
+    return result
+
+
+def wholly_masked_rows(x: Node) -> Node | None:
+    """Where a Softmax should give NaN, but does not since its row is only nearly -inf."""
+    if isinstance(x, op.Softmax) and isinstance(x.x, op.Add):
+        for term in x.x.x, x.x.y:
+            if term.type.rank and is_masked(term):
+                highest = b.make(op.ReduceMax(restored(term), i32([-1]), keep_dims=True))
+                return b.equal(highest, -math.inf)
+    return None
