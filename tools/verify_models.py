@@ -19,7 +19,7 @@ from circleopt.bisection import first_breaking_change
 from circleopt.runtime.comparison import compare
 from circleopt.runtime.staging import Entry, Model, Stage
 from circleopt.runtime.verification import Reference
-from tests.promises import interface
+from tests.fuzzing.promises import interface
 
 MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
 

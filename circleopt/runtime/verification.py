@@ -46,10 +46,10 @@ class Reference:
     """Model A with its answers, which are found once for any number of models to check."""
 
     def __init__(self, stage: Stage, source: Source, data: Data | None = None) -> None:
-        self._stage, self._source, self._model = stage, source, Model(source)
+        self._stage, self._source, self.model = stage, source, Model(source)
         self._arrays = None if data is None else read_arrays(data)
-        self._module = self._model.module
-        self._sessions: list[list[_Step]] = []
+        self._module = self.model.module
+        self.sessions: list[list[_Step]] = []
         self._entries: list[Entry] = []
         self._warnings: list[str] = []
 
@@ -64,9 +64,9 @@ class Reference:
         except _UnlikeError as error:
             return Verdict("different", str(error))
         try:
-            self._sessions = self._sessions or self._record(twins)
+            self.sessions = self.sessions or self._record(twins)
         except RunError as error:
-            return Verdict("unverified", f"{_runtime(self._model)} cannot run A: {error}")
+            return Verdict("unverified", f"{_runtime(self.model)} cannot run A: {error}")
         warnings = (*_renamings(module, other_module), *self._warnings)
         try:
             checks = self._replay(other, twins)
@@ -77,7 +77,7 @@ class Reference:
         finally:
             self._stage.discard(other)
         differs = any(check.fault for check in checks)
-        calls = sum(map(len, self._sessions))
+        calls = sum(map(len, self.sessions))
         return Verdict("different" if differs else "same", None, checks, calls, warnings)
 
     def _record(self, twins: dict[str | None, Entry]) -> list[list[_Step]]:
@@ -95,19 +95,19 @@ class Reference:
             openings.append(found[0][0])
         if len(openings) > 1 and any(entry.graph.has_effects for entry in self._entries):
             steps = openings * 2  # one signature may read what another stored
-            outputs = self._stage.run(self._model, [s.entry.call(s.inputs) for s in steps])
+            outputs = self._stage.run(self.model, [s.entry.call(s.inputs) for s in steps])
             sessions.append([s._replace(outputs=o) for s, o in zip(steps, outputs, strict=True)])
         return sessions
 
     def _trials(self, entry: Entry, twin: Entry, given: list[list[Array]]) -> list[Trial]:
         if given:
             inputs = given * 2 if len(given) == 1 and entry.graph.has_effects else given
-            return [Trial(inputs, self._stage.run(self._model, [*map(entry.call, inputs)]), {})]
+            return [Trial(inputs, self._stage.run(self.model, [*map(entry.call, inputs)]), {})]
         if self._arrays is not None:
             self._warnings.append(f"the data has no inputs for {_title(entry)}; it got seeded ones")
         pairs = zip(entry.inputs, twin.inputs, strict=True)
         types = [_narrower(a.type, b.type) for (_, a), (_, b) in pairs]
-        trials = list(make_trials(self._stage, self._model, entry, types))
+        trials = list(make_trials(self._stage, self.model, entry, types))
         for name in FreeAxes([node for _, node in entry.inputs], types).axes:
             if len(sizes := {trial.sizes[name] for trial in trials}) == 1:
                 self._warnings.append(f"axis {name} ran only at size {min(sizes)}")
@@ -116,7 +116,7 @@ class Reference:
     def _replay(self, other: Model, twins: dict[str | None, Entry]) -> tuple[OutputCheck, ...]:
         steps = {entry.signature: rounding_steps(entry.graph) for entry in self._entries}
         worst: dict[tuple[str | None, int], tuple[tuple[bool, float], OutputCheck]] = {}
-        for session in self._sessions:
+        for session in self.sessions:
             calls = [twins[step.entry.signature].call(step.inputs) for step in session]
             for (entry, _, expected), actual in zip(
                 session, self._stage.run(other, calls), strict=True

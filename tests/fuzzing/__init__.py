@@ -1,0 +1,1 @@
+"""Random graphs, and the promises that every exact pass must keep on them."""

@@ -1,0 +1,56 @@
+"""A random model, as a user would have it: saved and loaded."""
+
+import circleopt
+from circleopt import Graph, Module, Signature
+from circleopt.nodes import Input, Output
+from circleopt.nodes.base import unattached
+from circleopt.shape_infer import infer_untyped
+from circleopt.types import DType, Type
+from tests.fuzzing import moves_patterns  # noqa: F401 (enters its moves, and the others')
+from tests.fuzzing.grower import SIZES, Grower
+from tests.support import to_bytes
+
+_DTYPES = [DType.FLOAT32] * 14 + [DType.INT8] * 4 + [DType.UINT8, DType.INT16, DType.INT32]
+
+
+def random_module(random, most_steps=6):
+    g = Grower(random)
+    outputs = g.grow(g.input(_first_type(g)), g.between(1, most_steps))
+    inputs = [node for node in unattached([*g.statements, *outputs]) if isinstance(node, Input)]
+    ports = [Output(x, name=f"y{index}") for index, x in enumerate(outputs)]
+    graph = Graph(inputs, ports, keep=g.statements)
+    for index, node in enumerate(graph.ordered()):
+        if not isinstance(node, Output):
+            graph.describe(node, name=f"{'x' if node in inputs else 't'}{index}")
+    module = Module(graph, format=g.pick(["tflite", "circle"]))
+    if g.chance(0.3):
+        names = ({node.name.upper(): node for node in side} for side in (inputs, ports))
+        module.signatures.append(Signature("serving_default", graph, *names))
+    if g.chance(0.5):
+        _forget_axis_names(module)
+    return reloaded(module)
+
+
+def _first_type(g):
+    rank = g.pick([4, 4, 4, 4, 4, 4, 3, 3, 3, 2, 2, 5, 1, 0])
+    shape = [g.pick(SIZES)] * rank if g.chance(0.2) else [g.pick(SIZES) for _ in range(rank)]
+    if rank > 2 and g.chance(0.5):
+        shape[0] = 1
+    if rank and g.chance(0.25):
+        for name in "NMK"[: g.pick([1, 1, 2, 3])]:
+            shape[0 if name == "N" and g.chance(0.6) else g.pick(range(rank))] = name
+    dtype = g.pick(_DTYPES)
+    return Type(dtype, shape, g.quantization(dtype) if dtype.bits <= 16 else None)
+
+
+def _forget_axis_names(module):
+    for graph in module.graphs:
+        infer_untyped(graph)
+        for node in graph.nodes:
+            shape = node.type.shape
+            sizes = shape and [size if isinstance(size, int) else None for size in shape]
+            graph.set_type(node, node.type.with_shape(sizes))
+
+
+def reloaded(module):
+    return circleopt.load(to_bytes(module))
