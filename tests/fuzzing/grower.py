@@ -10,6 +10,7 @@ from circleopt.types import DType, Quantization, Type, dim
 
 MOVES = []
 MOST_ELEMENTS = 6000
+DEEPEST = 3  # moves within moves
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 8)
 
 _KINDS = {
@@ -51,8 +52,8 @@ def shape_of(node):
 
 
 class Grower:
-    def __init__(self, random):
-        self.random = random
+    def __init__(self, random, depth=0):
+        self.random, self.depth = random, depth
         self.numbers = np.random.default_rng(random.randrange(1 << 16))
         self.tensors = []
         self.constants = []
@@ -200,17 +201,23 @@ class Grower:
 
     def step(self, x):
         """One move on `x`; `x` itself if none that was tried suits it."""
+        type = typed(x).type
+        if self.depth == DEEPEST:
+            return x
         moves = [
             function
             for function, weight, suits in MOVES
-            if suits(typed(x).type)
+            if suits(type)
             for _ in range(weight * (12 if function in self.favourites else 1))
         ]
-        for _ in range(6):
+        for _ in range(4):
+            self.depth += 1
             try:
                 return self._accepted(self.pick(moves)(self, x, x.type.shape))
             except (Unfit, ShapeError):
                 continue
+            finally:
+                self.depth -= 1
         return x
 
     def _accepted(self, result):

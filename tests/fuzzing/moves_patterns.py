@@ -242,7 +242,7 @@ def attention(g, x, shape):
 
 def _body(g, type, name):
     """A graph from one tensor of this type to another."""
-    start, inner = Input(name=f"{name}_in", type=type), Grower(g.random)
+    start, inner = Input(name=f"{name}_in", type=type), Grower(g.random, g.depth)
     end = inner.grow(start, g.between(0, 2))[-1]
     need(end.type == type and not inner.statements)
     need([n for n in unattached([end]) if isinstance(n, Input)] == [start])
