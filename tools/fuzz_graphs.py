@@ -18,7 +18,7 @@ from circleopt.bisection import first_breaking_change
 from circleopt.formats.text import to_text
 from circleopt.passes.registry import ENTRIES
 from tests.fuzzing.graphs import random_module
-from tests.fuzzing.promises import DEFAULT, Subject, optimize
+from tests.fuzzing.promises import DEFAULT, Subject, exact_passes, optimize
 from tests.fuzzing.shrinking import shrunk
 
 
@@ -29,7 +29,9 @@ def report(seed, module, breach):
         return next((each for each in found if each.promise == breach.promise), None)
 
     small = shrunk(module, same_breach)
-    print(f"\n// seed {seed}, {small.format}: {same_breach(small) or breach}".replace("\n", "\n// "))
+    print(
+        f"\n// seed {seed}, {small.format}: {same_breach(small) or breach}".replace("\n", "\n// ")
+    )
     if breach.promise == "no crash":
         print(to_text(small), flush=True)
         return
@@ -58,6 +60,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--steps", type=int, default=6, help="the most moves in one graph")
     parser.add_argument("--pass", dest="passes", action="append", help="a pass, or 'default'")
+    parser.add_argument("--alone", type=int, default=1, help="passes to run alone on each graph")
     parser.add_argument("--reports", type=int, default=1, help="how many to print of each kind")
     arguments = parser.parse_args()
     selections = [DEFAULT if name == "default" else name for name in arguments.passes or ()]
@@ -68,7 +71,10 @@ def main():
     while ran < arguments.count and time.monotonic() < end:
         subject = Subject(random_module(Random(seed), arguments.steps))
         ran, refused = ran + subject.runs, refused + (not subject.runs)
-        breaches = list(subject.breaches(selections)) if subject.runs else []
+        # The passes that have had the least to do so far go first.
+        alone = () if selections else sorted(exact_passes(subject.module), key=changes.__getitem__)
+        chosen = selections or [DEFAULT, *alone[: arguments.alone]]
+        breaches = list(subject.breaches(chosen)) if subject.runs else []
         changes.update(subject.changed_by)
         # What one pass does wrong alone explains the pipeline's failure, and its parts' too.
         for breach in [each for each in breaches if each.selection != DEFAULT][:1] or breaches:
@@ -78,7 +84,9 @@ def main():
                 report(seed, subject.module, breach)
         seed += 1
     print(f"\n{ran} graphs, and {refused} that LiteRT refused; the next seed is {seed}")
-    print(f"changed by the default pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}")
+    print(
+        f"changed by the default pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}"
+    )
     idle = [name for name, entry in ENTRIES.items() if not entry.lossy and not changes[name]]
     if not selections:
         print(f"changed nothing alone: {', '.join(idle)}")

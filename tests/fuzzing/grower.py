@@ -105,7 +105,9 @@ class Grower:
         if dtype is DType.INT16:
             return Quantization(self.pick([2**-12, 0.0003]))
         middle = 128 * (dtype is DType.UINT8)
-        return Quantization(self.pick([0.05, 0.05, 0.1, 0.02]), middle + self.pick([0, 0, -5, -128]))
+        return Quantization(
+            self.pick([0.05, 0.05, 0.1, 0.02]), middle + self.pick([0, 0, -5, -128])
+        )
 
     def rescaled(self, x, probability=0.6):
         """The keyword that gives a result of `x`'s kind a quantization of its own."""

@@ -98,7 +98,9 @@ def cast(g, x, shape):
     def to(dtype, value):
         return op.Cast(value, type=Type(dtype))
 
-    y = to(g.pick(["f32", "f32", "i32", "i64", "bool"]), op.Relu6(x) if x.type.dtype.is_float else x)
+    y = to(
+        g.pick(["f32", "f32", "i32", "i64", "bool"]), op.Relu6(x) if x.type.dtype.is_float else x
+    )
     return to(x.type.dtype if g.chance(0.7) else "f32", y) if g.chance(0.6) else y
 
 

@@ -70,7 +70,9 @@ def _window(g, x, dilates=False):
     padding = g.pick(Padding)
     if g.chance(0.5):
         rows = []
-        for size, width, stride, step in zip(shape_of(x)[1:3], kernel, strides, dilations, strict=True):
+        for size, width, stride, step in zip(
+            shape_of(x)[1:3], kernel, strides, dilations, strict=True
+        ):
             total = reach = (width - 1) * step
             if fixed(size) and g.chance(0.5):
                 total = max(reach - (size - 1) % stride, 0)
@@ -97,7 +99,7 @@ def convolve(g, x):
     return op.Conv2D(x, *parameters(g, x, [outputs, *kernel, channels // groups]), **options)
 
 
-@move(16, NUMERIC, [4])
+@move(40, NUMERIC, [4])
 def convolution(g, x, shape):
     return on_image(g, lambda image: convolve(g, image), x)
 
@@ -109,7 +111,7 @@ def convolution_1d(g, x, shape):
     return reshaped(g, y, [batch, first, dim.mul(second, third)])
 
 
-@move(3, NUMERIC, [4])
+@move(6, NUMERIC, [4])
 def transpose_convolution(g, x, shape):
     def layer(image):
         batch, *space, channels = shape_of(image)
@@ -125,7 +127,7 @@ def transpose_convolution(g, x, shape):
     return on_image(g, layer, x)
 
 
-@move(5, NUMERIC, [4])
+@move(10, NUMERIC, [4])
 def pool(g, x, shape):
     def layer(image):
         image, (height, width), options = _window(g, image)
@@ -137,7 +139,7 @@ def pool(g, x, shape):
     return on_image(g, layer, x)
 
 
-@move(2, NUMERIC, [4])
+@move(4, NUMERIC, [4])
 def resize(g, x, shape):
     def layer(image):
         space = shape_of(image)[1:3]
@@ -148,7 +150,7 @@ def resize(g, x, shape):
     return on_image(g, layer, x)
 
 
-@move(2, NUMERIC, [4])
+@move(4, NUMERIC, [4])
 def dilated_by_batches(g, x, shape):
     need(fixed(*shape[1:]))
     block, kernel, same = [g.between(1, 2), 2], g.pick([1, 2, 3]), g.chance(0.6)

@@ -34,7 +34,9 @@ class Spelling:
         a, b = (self.number(v) if isinstance(v, int | float) else v for v in (a, b))
         options = self.g.activation(0.03) if operator.option_defaults else {}
         commutes = operator not in (op.Sub, op.Div) or self.g.chance(0.02)
-        return self.g.either_way(operator, a, b, **options) if commutes else operator(a, b, **options)
+        return (
+            self.g.either_way(operator, a, b, **options) if commutes else operator(a, b, **options)
+        )
 
     def add(self, a, b):
         return self._binary(op.Add, a, b)
@@ -73,7 +75,9 @@ class Spelling:
         """a / sqrt(b)"""
         if self.g.chance(0.4):
             return op.Div(a, op.Sqrt(b))
-        return self.mul(a, op.Rsqrt(b) if self.g.chance(0.6) else self.div(self.number(1), op.Sqrt(b)))
+        return self.mul(
+            a, op.Rsqrt(b) if self.g.chance(0.6) else self.div(self.number(1), op.Sqrt(b))
+        )
 
     def epsilon(self, a):
         return op.Add(a, Const(self.g.pick([1e-5, 1e-3, 0.1])))
@@ -94,7 +98,9 @@ class Spelling:
 @move(8, "float")
 def activation(g, x, shape):
     s = Spelling(g, x)
-    slope = g.pick([0.1, 0.2, 1.5, -0.3]) if g.chance(0.5) or not shape else s.along(g.pick([1, -1]))
+    slope = (
+        g.pick([0.1, 0.2, 1.5, -0.3]) if g.chance(0.5) or not shape else s.along(g.pick([1, -1]))
+    )
     match g.pick(["clip", "clip", "swish", "swish", "leaky", "prelu", "select", "gelu", "other"]):
         case "clip":
             return s.clip(x, *g.pick([(0, 6), (0, 6), (-1, 1), (0, 1), (-2, 3), (6, 0)]))
@@ -110,7 +116,9 @@ def activation(g, x, shape):
         case "leaky":
             return s.max(x, s.mul(s.x, slope))
         case "prelu":
-            below = g.pick([s.min(s.x, 0), s.mul(s.sub(s.x, op.Abs(s.x)), 0.5), op.Neg(op.Relu(op.Neg(x)))])
+            below = g.pick(
+                [s.min(s.x, 0), s.mul(s.sub(s.x, op.Abs(s.x)), 0.5), op.Neg(op.Relu(op.Neg(x)))]
+            )
             return s.add(s.max(x, 0), s.mul(below, slope))
         case "select":
             comparison = g.pick([op.Greater, op.GreaterEqual, op.Less])
@@ -181,7 +189,7 @@ def _nchw_convolution(g, x, channels=None):
     return g.transposed(y, TO_NCHW)
 
 
-@move(5, NUMERIC, [4])
+@move(10, NUMERIC, [4])
 def shuffle(g, x, shape):
     """Channel shuffle and pixel shuffle, between convolutions or not."""
     style = g.pick(["channels", "pixels", "unshuffle"])
@@ -254,7 +262,9 @@ def control_flow(g, x, shape):
     if g.chance(0.6):
         bodies = [_body(g, x.type, name) for name in ("then", "else")]
         then, otherwise = (Graph([a], [b], name=a.name[:-3]) for a, b in bodies)
-        condition = Const(np.array([g.chance(0.5)])) if g.chance(0.6) else Input(type=Type("bool", [1]))
+        condition = (
+            Const(np.array([g.chance(0.5)])) if g.chance(0.6) else Input(type=Type("bool", [1]))
+        )
         return op.If(condition, [x], then_subgraph=then, else_subgraph=otherwise).results[0]
     start, end = _body(g, x.type, "body")
     turn, seen = (Input(name="turn", type=Type("i32", [])) for _ in range(2))

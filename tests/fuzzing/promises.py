@@ -10,8 +10,9 @@ import numpy as np
 import circleopt
 from circleopt import nodes as op
 from circleopt import validate
+from circleopt.passes.axes import unknown_axes_named
 from circleopt.passes.registry import ENTRIES
-from circleopt.phase import LocalPass
+from circleopt.passes.shapes import infer_shapes
 from circleopt.runtime.child import RunError
 from circleopt.runtime.comparison import compare, rounding_steps
 from circleopt.runtime.staging import Stage
@@ -45,17 +46,29 @@ class Breach(NamedTuple):
 
 
 def exact_passes(module):
-    """The names of the exact passes that look at anything in a module."""
-    classes = tuple({type(node) for graph in module.graphs for node in graph.nodes})
-    return [
-        name
-        for name, (implementation, _, lossy, *_) in ENTRIES.items()
-        if not lossy
-        and (
-            not isinstance(implementation, LocalPass)
-            or any(issubclass(cls, implementation.roots) for cls in classes)
-        )
-    ]
+    """The names of the exact passes that change a module, or fail on it, when run alone.
+
+    This is a quick look, without the checks that `optimize` makes around every run.
+    """
+    names, left = [], [name for name, entry in ENTRIES.items() if not entry.lossy]
+    while left:
+        with contextlib.ExitStack() as stack:
+            graphs = module.copy().graphs
+            for graph in graphs:
+                stack.enter_context(unknown_axes_named(graph))
+                infer_shapes.run(graph)
+            while left and not _acts(ENTRIES[left[0]].implementation, graphs):
+                del left[0]
+        names += left[:1]
+        del left[:1]
+    return names
+
+
+def _acts(implementation, graphs):
+    try:
+        return any(implementation.run(graph) for graph in graphs)
+    except Exception:
+        return True
 
 
 def optimize(module, selection, listeners=()):
@@ -97,17 +110,14 @@ class Subject:
 
     def breaches(self, selections=None):
         """The first broken promise of each selection; by default, of all that are exact."""
-        module = None
         for selection in selections or [DEFAULT, *exact_passes(self.module)]:
-            module = module or self.module.copy()
+            module = self.module.copy()
             try:
                 if optimize(module, selection).changed:
                     self.changed_by.append(selection)
-                    changed, module = module, None
-                    if found := next(self._faults(changed, selection), None):
+                    if found := next(self._faults(module, selection), None):
                         yield Breach(selection, *found)
             except Exception as error:
-                module = None
                 yield Breach(selection, "no crash", f"{type(error).__name__}: {error}")
         stage.discard(self.reference.model)
 
@@ -120,7 +130,7 @@ class Subject:
             if selection == DEFAULT:
                 yield from self._faults_of_pipeline(saved, content)
             self._kept.add((content, selection == DEFAULT))
-        if again := optimize(module, selection).passes:
+        if selection != DEFAULT and (again := optimize(module, selection).passes):
             yield "a fixpoint", f"a second run changed it: {again}"
 
     def _faults_of_form(self, saved):
@@ -156,7 +166,7 @@ class Subject:
         if fault and not self._fault_under_xnnpack(self.module) and self.well_conditioned():
             yield "running where it ran", f"under XNNPACK: {fault}"
         if again := optimize(saved, DEFAULT).passes:
-            yield "a fixpoint", f"a second run on the saved file changed it: {again}"
+            yield "a fixpoint", f"a second run changed it: {again}"
 
     def _fault_under_xnnpack(self, module):
         _, inputs, expected = self.reference.sessions[0][0]
