@@ -17,7 +17,7 @@ from circleopt.passes.fuse.affine import (
 )
 from circleopt.passes.fuse.backward import absorbed, fuse_affine_backward, with_activation_of
 from circleopt.passes.fuse.forward import fold_into_readers
-from circleopt.passes.fuse.siblings import merge_added_layers
+from circleopt.passes.fuse.merging import merge_added_layers
 from circleopt.passes.fuse.weights import preceded_by
 from circleopt.phase import LocalPass, Rewrite, rewrite
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
@@ -21,6 +22,7 @@ Layer: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Conv3D
 LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyConnected)
 
 _SPARE_BYTES = 1 << 16  # what the copies of one shared constant may take together
+_LEAST_WORK = 1 << 17
 
 
 def weights_of(n: Layer) -> Node:
@@ -42,6 +44,12 @@ def is_plain(n: Layer) -> bool:
     shape = weights_of(n).type.static_shape
     shuffled = isinstance(n, op.FullyConnected) and (n.weights_format or n.quant_spec)
     return n.type.dtype is DType.FLOAT32 and bool(shape and all(shape)) and not shuffled
+
+
+def is_grouped(n: Layer) -> bool:
+    """Whether it may be a Conv2D whose outputs see only some of the channels."""
+    depths = [(x.type.shape or [None])[-1] for x in (n.x, weights_of(n))]
+    return isinstance(n, op.Conv2D) and depths[0] != depths[1]
 
 
 def bias_of(n: Layer) -> Array | None:
@@ -181,3 +189,18 @@ def _per_input(n: Layer, values: Array) -> Array | None:
             groups = values.reshape(-1, 1, 1, shape[3])
             return np.repeat(groups, shape[0] // len(groups), axis=0)
     return None if shape[-1] % values.size else np.tile(values, shape[-1] // values.size)
+
+
+def float_weights(n: Layer) -> Const | None:
+    """The layer's weights, if they are a float32 constant that a rewrite may rearrange."""
+    weights = weights_of(n)
+    if not isinstance(weights, Const) or weights.type.dtype is not DType.FLOAT32:
+        return None
+    return weights if is_plain(n) and can_copy(weights) else None
+
+
+def is_costly(n: Layer, least: int = _LEAST_WORK) -> bool:
+    """Whether it multiplies often enough to pay for more operators; unknown sizes count as 1."""
+    shape = (n.x if isinstance(n, op.TransposeConv) else n).type.shape or ()
+    places = math.prod(size for size in shape[:-1] if isinstance(size, int))
+    return places * math.prod(weights_of(n).type.static_shape or [0]) >= least

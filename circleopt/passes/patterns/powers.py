@@ -55,6 +55,8 @@ def replace_power_with_mul(n: op.Square | op.Pow | op.SquaredDifference) -> Node
             return op.Sqrt(x)
         case -0.5:
             return op.Rsqrt(x)
+        case -1:
+            return op.Div(f32(1), x)
     return None
 
 

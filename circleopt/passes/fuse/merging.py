@@ -1,7 +1,8 @@
-"""Layers that read the same operand, made into one."""
+"""Layers side by side or one after the other, made into one."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -9,20 +10,19 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Node, i32
-from circleopt.passes.fuse.affine import f32, read_once
+from circleopt.passes.fuse.affine import activation_of, f32, read_once
 from circleopt.passes.fuse.backward import with_activation_of
 from circleopt.passes.fuse.weights import (
     Layer,
     bias_of,
-    can_copy,
-    is_plain,
+    float_weights,
+    is_grouped,
     weights_of,
     with_weights,
 )
 from circleopt.phase import LocalPass, rewrite
 from circleopt.rewriting import try_replace
 from circleopt.shape_infer import typed
-from circleopt.types import DType
 from circleopt.types.dtype import Array
 
 _Dense = op.Conv2D | op.FullyConnected
@@ -30,13 +30,9 @@ _Dense = op.Conv2D | op.FullyConnected
 
 def _kind(n: Node) -> object:
     """Equal for layers that differ in their output channels only; None for other nodes."""
-    if not isinstance(n, _Dense) or not is_plain(n) or bias_of(n) is None:
+    if not isinstance(n, _Dense) or (weights := float_weights(n)) is None or bias_of(n) is None:
         return None
-    weights = weights_of(n)
-    if not isinstance(weights, Const) or weights.type.dtype is not DType.FLOAT32:
-        return None
-    grouped = isinstance(n, op.Conv2D) and (n.x.type.shape or [None])[-1] != weights.shape[-1]
-    if grouped or not can_copy(weights):
+    if is_grouped(n):
         return None
     return type(n), n.x, weights.shape[1:], tuple(n.options.values())
 
@@ -114,3 +110,30 @@ merge_sibling_layers = LocalPass(
     _merge_with_siblings,
     "Turn like layers on one operand into one and a SplitV, for devices with a cost per operator.",
 )
+
+
+@rewrite(op.Conv2D, op.FullyConnected)
+def merge_stacked_layers(n: op.Conv2D | op.FullyConnected) -> Node | None:
+    """Merge a 1x1 convolution or FullyConnected into the like layer before it, if that is less."""
+    first = n.x
+    if type(first) is not type(n) or activation_of(first) is not Act.NONE or not read_once(first):
+        return None
+    assert isinstance(first, op.Conv2D | op.FullyConnected)
+    if isinstance(n, op.Conv2D) and (max(n.stride_h, n.stride_w) > 1 or is_grouped(n)):
+        return None
+    if n.type.rank != first.type.rank:
+        return None
+    inner, outer = float_weights(first), float_weights(n)
+    if not inner or not outer or inner.shape[0] != math.prod(outer.shape[1:]) or is_grouped(first):
+        return None
+    shape = outer.shape[0], *inner.shape[1:]
+    if math.prod(shape) > math.prod(inner.shape) + math.prod(outer.shape):
+        return None
+    if (before := bias_of(first)) is None or (after := bias_of(n)) is None:
+        return None
+
+    def mixed(values: Array) -> Array:
+        return np.tensordot(outer.array.reshape(shape[0], -1), values, 1)
+
+    weights = Const.computed(inner.type.with_shape(shape), lambda: mixed(inner.array), outer.name)
+    return with_activation_of(n, with_weights(first, weights, bias=f32(mixed(before) + after)))

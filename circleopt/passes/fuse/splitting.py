@@ -1,0 +1,115 @@
+"""Convolutions that CPU kernels run badly, as several that they run well."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.nodes import Act, Const, Node, Padding, i32
+from circleopt.passes.build import permuted_constant
+from circleopt.passes.fuse.affine import f32
+from circleopt.passes.fuse.backward import with_activation_of
+from circleopt.passes.fuse.weights import bias_of, float_weights, is_costly, is_grouped
+from circleopt.phase import rewrite
+
+_NARROW = 3  # output channels; a matrix kernel computes 8 or 16 at a time, needed or not
+_DEPTHWISE_TAPS = 25  # past this, XNNPACK runs a general convolution for each channel
+_MOST_GROUPS = 8
+_LEAST_DEPTHWISE_WORK = 1 << 14
+
+
+def _has_unit_strides(n: op.Conv2D | op.DepthwiseConv2D) -> bool:
+    return n.stride_h == n.stride_w == 1
+
+
+@rewrite(op.Conv2D)
+def split_narrow_convolution(n: op.Conv2D) -> Node | None:
+    """Give each filter column of a convolution with few outputs a channel, then add them up."""
+    if (taps := float_weights(n)) is None or not _has_unit_strides(n):
+        return None
+    outputs, height, width, inputs = taps.shape
+    if outputs > _NARROW or min(height, width) < 3 or height * inputs < 64:
+        return None
+    if is_grouped(n) or not is_costly(n):
+        return None
+    channels = width * outputs
+    # Only the last step adds the bias, so the second may pad with zeros as the whole did.
+    columns = n.with_fields(
+        filter=f32(taps.array.transpose(2, 0, 1, 3).reshape(channels, height, 1, inputs)),
+        bias=f32(np.zeros(channels)),
+        fused_activation_function=Act.NONE,
+        dilation_w_factor=1,
+    )
+    aligned = op.DepthwiseConv2D(
+        columns,
+        f32(np.repeat(np.eye(width), outputs, axis=1)[None, None]),
+        f32(np.zeros(channels)),
+        padding=n.padding,
+        dilation_w_factor=n.dilation_w_factor,
+    )
+    adder = f32(np.tile(np.eye(outputs), width)[:, None, None])
+    return with_activation_of(n, op.Conv2D(aligned, adder, n.bias))
+
+
+@rewrite(op.DepthwiseConv2D)
+def split_wide_depthwise(n: op.DepthwiseConv2D) -> Node | None:
+    """Turn a depthwise filter of over 25 taps into the sum of its even and its odd rows."""
+    taps = float_weights(n)
+    if taps is None or n.padding is not Padding.SAME or not _has_unit_strides(n):
+        return None
+    _, height, width, channels = taps.shape
+    if not height * width > _DEPTHWISE_TAPS or _parts_needed(height, width) > 4:
+        return None
+    if (n.x.type.shape or ())[-1:] != (channels,) or not is_costly(n, least=_LEAST_DEPTHWISE_WORK):
+        return None
+    # Of an odd number of rows, the even ones and the odd ones both lie around the middle.
+    axis, dilation = (1, "dilation_h_factor") if _can_halve(height) else (2, "dilation_w_factor")
+    even, odd = (
+        n.with_fields(
+            filter=f32(taps.array.take(range(first, taps.shape[axis], 2), axis)),
+            bias=bias,
+            fused_activation_function=Act.NONE,
+            **{dilation: 2 * getattr(n, dilation)},
+        )
+        for first, bias in enumerate((n.bias, f32(np.zeros(channels))))
+    )
+    return with_activation_of(n, op.Add(even, odd))
+
+
+def _can_halve(size: int) -> bool:
+    return size > 1 and size % 2 == 1
+
+
+def _parts_needed(height: int, width: int) -> float:
+    if height * width <= _DEPTHWISE_TAPS:
+        return 1
+    if _can_halve(height):
+        return _parts_needed(height // 2, width) + _parts_needed(height // 2 + 1, width)
+    return _parts_needed(width, height) if _can_halve(width) else math.inf
+
+
+@rewrite(op.Conv2D)
+def split_grouped_convolution(n: op.Conv2D) -> Node | None:
+    """Turn a grouped convolution into a depthwise one, or into one for each of a few groups."""
+    match float_weights(n), n.x.type.shape:
+        case Const(shape=[outputs, _, _, inputs]) as taps, [*_, int(depth)] if depth > inputs:
+            groups = depth // inputs
+        case _:
+            return None
+    if inputs == 1 and outputs == groups:
+        shared = {key: value for key, value in n.options.items() if key != "quantized_bias_type"}
+        return op.DepthwiseConv2D(n.x, permuted_constant(taps, (3, 1, 2, 0)), n.bias, **shared)
+    bias = bias_of(n)
+    if groups > _MOST_GROUPS or outputs % groups or bias is None or not is_costly(n):
+        return None
+    share = outputs // groups
+
+    def part(x: Node, start: int) -> Node:
+        own = taps.type.with_shape((share, *taps.shape[1:]))
+        filter = Const.computed(own, lambda: taps.array[start : start + share], taps.name)
+        return n.with_fields(x=x, filter=filter, bias=f32(bias[start : start + share]))
+
+    xs = op.Split(i32(3), n.x, num_splits=groups).results
+    return op.Concatenation([part(x, index * share) for index, x in enumerate(xs)], axis=3)
