@@ -111,7 +111,7 @@ class GraphPass:
 
 class PhaseStrategy(Enum):
     RESTART = "restart"
-    """After a pass has changed the graph, go back to the first."""
+    """After any change, go back to the first pass."""
     SATURATE = "saturate"
     """Run whole rounds of all the passes."""
 
@@ -154,19 +154,21 @@ class PhaseRunner:
 class _Work:
     """What one pass has yet to look at."""
 
-    def __init__(self, owner: Pass) -> None:
-        self.owner = owner
+    def __init__(self, owner: Pass, index: int) -> None:
+        self.owner, self.bit = owner, 1 << index
         self.local = owner if isinstance(owner, LocalPass) else None
         self.heap: list[tuple[int, int, Node]] = []
         self.queued: set[Node] = set()
-        self.seen_changes = -1  # how many changes the graph had when the pass last saw all of it
 
 
 class _Phase:
     def __init__(self, runner: PhaseRunner, passes: list[Pass], journal: list[Node]) -> None:
         self.graph, self.listeners, self.journal = runner.graph, runner.listeners, journal
         self.restart = runner.strategy is PhaseStrategy.RESTART
-        self.work = [_Work(each) for each in passes]
+        self.work = [_Work(each, index) for index, each in enumerate(passes)]
+        # Sets of passes, a bit for each.
+        self.whole = sum(work.bit for work in self.work if work.local is None)
+        self.unstarted = self.due = self.whole
         self.interested: dict[type, list[_Work]] = {}
         self.ticket = count()
         self.changes = 0
@@ -179,35 +181,38 @@ class _Phase:
         while swept != self.changes:
             swept = self.changes
             self._wake(self.graph.ordered())
-            while self._round():
-                pass
+            while self.due:
+                for work in [self._earliest()] if self.restart else self.work:
+                    if self.due & work.bit:
+                        self._run_pass(work)
         return self.changes > 0
 
-    def _round(self) -> bool:
-        changed = False
-        for work in self.work:
-            if work.heap or (work.local is None and work.seen_changes != self.changes):
-                changed |= self._run_pass(work)
-                if changed and self.restart:
-                    break
-        return changed
+    def _earliest(self) -> _Work:
+        """A pass over the whole graph has its first turn in order; later ones cost, and wait."""
+        local = self.due & ~self.whole
+        ready = local | self.unstarted if local else self.due
+        return self.work[(ready & -ready).bit_length() - 1]
 
-    def _run_pass(self, work: _Work) -> bool:
-        before, graph = self.changes, self.graph
+    def _run_pass(self, work: _Work) -> None:
+        before, graph, heap = self.changes, self.graph, work.heap
         for listener in self.listeners:
             listener.begin_pass(work.owner, graph)
         if work.local is None:
-            work.seen_changes = before
+            self.unstarted &= ~work.bit
+            self.due &= ~work.bit
             if self._attempt(work.owner, work.owner.run, graph):
                 self._count(work.owner, None)
-        while work.local and work.heap:
-            node = heappop(work.heap)[2]
-            work.queued.discard(node)
-            if node.graph is graph and self._attempt(work.owner, work.local.visit, node):
-                self._count(work.owner, node)
+        else:
+            earlier = (work.bit - 1) & ~self.whole if self.restart else 0
+            while heap and not self.due & earlier:
+                node = heappop(heap)[2]
+                work.queued.discard(node)
+                if node.graph is graph and self._attempt(work.owner, work.local.visit, node):
+                    self._count(work.owner, node)
+            if not heap:
+                self.due &= ~work.bit
         for listener in self.listeners:
             listener.end_pass(work.owner, graph, self.changes > before)
-        return self.changes > before
 
     def _attempt(self, current: Pass, step: Callable[[Any], bool], subject: Node | Graph) -> bool:
         try:
@@ -226,6 +231,7 @@ class _Phase:
 
     def _count(self, current: Pass, node: Node | None) -> None:
         self.changes += 1
+        self.due |= self.whole
         self.recent.append(current.name)
         if self.changes > self.budget:
             names = ", ".join(dict.fromkeys(self.recent))
@@ -247,5 +253,6 @@ class _Phase:
                 ]
             for work in interested:
                 if node not in work.queued:
+                    self.due |= work.bit
                     work.queued.add(node)
                     heappush(work.heap, (node.position, next(self.ticket), node))
