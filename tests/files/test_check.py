@@ -118,7 +118,7 @@ FAULTS = {
     "signature 'go': subgraph 1 is out of range": lambda d: sign(d, subgraph=1),
     "several signatures have the key 'go'": lambda d: (sign(d, ("a", 0)), sign(d, ("a", 0))),
     "several inputs are named 'a'": lambda d: sign(d, ("a", 0), ("a", d.input("x2", [1]))),
-    "(WHILE \"z\"): it passes 1 inputs to 'body', which takes 2": lambda d: loop(d, body_inputs=2),
+    "(WHILE \"last\"): it passes 1 inputs to 'body', which takes 2": lambda d: loop(d, body_inputs=2),
     '(WHILE "last"): its condition is i32[], but must be bool': lambda d: loop(d, verdict="i32"),
     "for 'body', input 0 is f32, where i32 is expected": lambda d: loop(d, dtype="i32"),
     '(WHILE "last"): subgraph 3 is out of range': lambda d: loop(d, body=3),
