@@ -132,7 +132,7 @@ def _space_to_batch(n: op.SpaceToBatchNd, x: Array, blocks: Array, margins: Arra
 def _batch_to_space(n: op.BatchToSpaceNd, x: Array, blocks: Array, crops: Array) -> Any:
     if (crops < 0).any() or x.ndim != len(blocks) + 2:
         return None
-    batch, space = len(x) // blocks.prod(), (x.shape[1:-1] * blocks).tolist()
+    batch, space = len(x) // blocks.prod(), (blocks * x.shape[1:-1]).tolist()
     parts = x.reshape(*blocks, batch, *x.shape[1:])
     whole = np.moveaxis(parts, range(len(blocks)), range(2, parts.ndim - 1, 2))
     rows = zip(space, crops.reshape(-1, 2).tolist(), strict=True)

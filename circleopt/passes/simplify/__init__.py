@@ -7,9 +7,10 @@ from circleopt.passes.simplify import (
     broadcasts,
     control,
     custom,
+    filters,
     folding,
     gathers,
-    powers,
+    hoisting,
     quantized,
     reshapes,
     sharing,
@@ -119,7 +120,12 @@ ENTRIES: list[Entry] = [
 
 LATE_ENTRIES: list[Entry] = [
     Entry(arithmetic.remove_negation),
-    Entry(powers.replace_powers),
+    Entry(hoisting.hoist_slice),
+    Entry(hoisting.hoist_average),
+    Entry(hoisting.sink_resize),
+    Entry(filters.trim_filter),
+    Entry(filters.split_large_depthwise),
+    Entry(filters.widen_narrow_convolution),
     Entry(views.substitute_padv2_to_pad),
     Entry(gathers.replace_mirror_pad),
     Entry(gathers.merge_into_gather),
@@ -128,4 +134,4 @@ LATE_ENTRIES: list[Entry] = [
     Entry(slices.merge_sibling_slices),
     Entry(sharing.remove_duplicate_const),
 ]
-"""Passes that pick the fastest way to say a thing, and would hide it from those that look for it."""
+"""Passes that pick the fastest way to say a thing, and so may hide it from the others."""

@@ -13,7 +13,7 @@ from circleopt.nodes import Act, Const, Node, i32
 from circleopt.passes.lowering import ACTIVATIONS
 from circleopt.passes.simplify.shapes import known_shape, viewed
 from circleopt.phase import rewrite
-from circleopt.shape_infer.rules import ints
+from circleopt.shape_infer.neural import reduced_axes
 from circleopt.types import DType
 
 # The operand that leaves the other as it is, and whether it does so from the left too.
@@ -118,11 +118,6 @@ def remove_unnecessary_cast(n: op.Cast) -> Node | None:
     return None
 
 
-def reduced_axes(n: op.Reduce) -> set[int] | None:
-    axes, rank = ints(n.axes), n.x.type.rank
-    return None if axes is None or not rank else {axis % rank for axis in axes}
-
-
 def is_exact_in_any_order(n: op.Reduce) -> bool:
     """Whether a reduction may be regrouped: integer means and quantized sums round each time."""
     if n.type.quantization or n.x.type.quantization:
@@ -141,7 +136,7 @@ def merge_reductions(n: op.Reduce) -> Node | None:
     if first is None or then is None or not all(map(is_exact_in_any_order, (n, inner))):
         return None
     left = [axis for axis in range(inner.x.type.rank or 0) if inner.keep_dims or axis not in first]
-    axes = first | {left[axis] for axis in then}
+    axes = {*first, *(left[axis] for axis in then)}
     merged = n.with_fields(x=inner.x, axes=i32(sorted(axes)))
     if inner.keep_dims == n.keep_dims:
         return merged

@@ -118,7 +118,7 @@ def resolve_customop_splitv(n: op.Custom, _: Any, x: Node, sizes: Node, axis: No
 
 @_resolves("MaxPoolWithArgmax", 1)
 def resolve_customop_max_pool_with_argmax(n: op.Custom, given: Any, x: Node) -> list[Node] | None:
-    """Turn the custom operator MaxPoolWithArgmax into a MaxPool2D and an ArgMax over its windows."""
+    """Turn the custom operator MaxPoolWithArgmax into a MaxPool2D and an ArgMax."""
     padding = given.get("padding")
     match x.type.static_shape, given.get("ksize"), given.get("strides"), n.results:
         case [_, _, _, _], [1, int(h), int(w), 1], [1, int(down), int(across), 1], [_, indices] if (

@@ -81,7 +81,7 @@ class _Rows(NamedTuple):
     def cut(self, length: int) -> Array:
         """The indices of shorter rows."""
         parts = self.length // length
-        return (self.indices[:, None] * parts + np.arange(parts)).reshape(-1)
+        return np.ravel(self.indices[:, None] * parts + np.arange(parts))
 
 
 @rewrite(*_REARRANGING)
@@ -109,7 +109,7 @@ def _data(n: Node) -> tuple[Node, ...]:
 
 
 def _region(root: Node) -> tuple[Node, list[Node]]:
-    """A value, and the most operators that make `root` of it alone and of nothing else, last first."""
+    """A value, and the most operators that make only `root`, of only that value; last first."""
     region: list[Node] = []
     reads = {root: len(root.uses)}  # by the region, of each value just outside it
     best = root, 0

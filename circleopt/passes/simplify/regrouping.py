@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from circleopt import nodes as op
 from circleopt.dispatch import Table
 from circleopt.nodes import Node, i32
-from circleopt.passes.simplify.arithmetic import is_exact_in_any_order, reduced_axes
+from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
 from circleopt.passes.simplify.shapes import replaced
+from circleopt.shape_infer.neural import reduced_axes
 from circleopt.shape_infer.rules import ints
 from circleopt.types import Shape, dim
 
@@ -122,7 +123,7 @@ def _batch_matmul(n: op.BatchMatMul, given: Node, new: Shape) -> Form | None:
 
 @regrouped(op.Reduce)
 def _reduce(n: op.Reduce, given: Node, new: Shape) -> Form | None:
-    old, axes = _shape(n.x), reduced_axes(n)
+    old, axes = _shape(n.x), set(reduced_axes(n) or ())
     if not axes or not is_exact_in_any_order(n):
         return None
     if given is n:
@@ -143,7 +144,7 @@ def _reduced(shape: Shape, axes: set[int], keep_dims: bool) -> Shape:
     )
 
 
-def _moved_axes(given: Node, new: Shape, axes: list[int]) -> list[int] | None:
+def moved_axes(given: Node, new: Shape, axes: list[int]) -> list[int] | None:
     """Where these axes of `given` are in its new shape, if each is still an axis of its own."""
     groups = axis_groups(_shape(given), new)
     places = {before[0]: after[0] for before, after in groups if len(before) == len(after) == 1}
@@ -159,7 +160,7 @@ def _resized(new: Shape, like: Node, axes: list[int], moved: list[int]) -> Shape
 @regrouped(op.Concatenation)
 def _concatenation(n: op.Concatenation, given: Node, new: Shape) -> Form | None:
     axes = [n.axis % len(_shape(n))]
-    if (moved := _moved_axes(given, new, axes)) is None:
+    if (moved := moved_axes(given, new, axes)) is None:
         return None
     shapes = tuple(_resized(new, x, axes, moved) for x in n.xs)
     return Form(shapes, _resized(new, n, axes, moved), {"axis": moved[0]})
@@ -171,7 +172,7 @@ def _margins(n: op.Padded | op.Slice, given: Node, new: Shape) -> Form | None:
     starts = ints(n.begin) if isinstance(n, op.Slice) else (ints(n.paddings) or ())[::2]
     before, after = _shape(n.x), _shape(n)
     axes = [axis for axis, size in enumerate(before) if size != after[axis]]
-    moved = _moved_axes(given, new, axes) if starts and given in (n, n.x) else None
+    moved = moved_axes(given, new, axes) if starts and given in (n, n.x) else None
     if not moved or not starts or not all(isinstance(after[axis], int) for axis in axes):
         return None
     x, result = _resized(new, n.x, axes, moved), _resized(new, n, axes, moved)

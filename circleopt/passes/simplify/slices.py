@@ -165,7 +165,7 @@ def remove_unpack_and_pack(n: op.Pack) -> Node | None:
 
 @rewrite(op.StridedSlice, op.Gather, op.Out)
 def prefer_slice(n: Node) -> Node | None:
-    """Use Slice, the fastest kernel, for a StridedSlice, Gather or little-read Split that is one."""
+    """Use Slice, the fastest kernel, for a StridedSlice, Gather or Split that is just one."""
     if isinstance(n, op.Out) and not (
         isinstance(n.op, _SPLITS) and n.uses and all(x is n or not x.uses for x in n.op.results)
     ):

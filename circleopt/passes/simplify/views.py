@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Node, i32
-from circleopt.passes.simplify.arithmetic import is_exact_in_any_order, reduced_axes
+from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
 from circleopt.passes.simplify.shapes import known_shape, viewed
 from circleopt.passes.simplify.windows import window_of
 from circleopt.phase import rewrite
 from circleopt.shape_infer.movement import permutation
+from circleopt.shape_infer.neural import reduced_axes
 from circleopt.shape_infer.rules import ints
 
 
@@ -22,7 +24,7 @@ from circleopt.shape_infer.rules import ints
 )
 def remove_idle_movement(n: Node) -> Node | None:
     """Drop an operator that keeps its elements in order, or make it a Reshape."""
-    xs = getattr(n, "xs", None) or [n.x]  # type: ignore[attr-defined]
+    xs: Sequence[Node] = getattr(n, "xs", None) or [n.x]  # type: ignore[attr-defined]
     if len(xs) != 1 or len(n.results) != 1:
         return None
     x, result = xs[0], n.results[0]

@@ -1,0 +1,201 @@
+"""Doing work where the tensor is small: shrink it earlier, and enlarge it later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from circleopt import nodes as op
+from circleopt.dispatch import Table
+from circleopt.nodes import Act, Const, Node, i32
+from circleopt.passes.build import inverse, stored_constant
+from circleopt.passes.simplify.regrouping import moved_axes
+from circleopt.passes.simplify.shapes import has_one_scale, known_shape, viewed
+from circleopt.passes.simplify.windows import Window, taken, window_of
+from circleopt.phase import rewrite
+from circleopt.shape_infer import typed
+from circleopt.shape_infer.movement import permutation
+from circleopt.shape_infer.neural import reduced_axes
+from circleopt.types import DType
+
+_needs: Table[Callable[[Any, Window], Sequence[Window] | None]] = Table()
+"""For a window of an operator's result, the windows of its leading operands that give it."""
+
+
+@rewrite(op.Slice, op.StridedSlice, op.Gather)
+def hoist_slice(n: Node) -> Node | None:
+    """Slice ahead of the operators whose result is mostly thrown away, as with a class token."""
+    source: Node = n.x  # type: ignore[attr-defined]
+    rule = _needs.find(type(source))
+    if rule is None or len(source.uses) > 1 or stored_constant(source):
+        return None
+    # Quantized kernels may round otherwise on a smaller tensor.
+    if source.type.quantization and not (isinstance(source, op.Movement) and has_one_scale(source)):
+        return None
+    if any(x and known_shape(x) is None for x in source.operands):
+        return None
+    window = window_of(n)
+    needs = window and _share(window) <= 1 / 2 and rule(source, window)
+    if not window or not needs:
+        return None
+    cut = {need for need in needs if need.cut_axes}
+    if not all(map(_can_be_cut, cut)):
+        return None
+    if sum(not isinstance(need.source, Const) for need in cut) > 1 and _share(window) > 1 / 4:
+        return None  # the second slice would cost what the first saves
+    parts = {need: taken(need) for need in needs}
+    if None in parts.values():
+        return None
+    operands = [*(parts[need] for need in needs), *source.operands[len(needs) :]]
+    smaller = operands[0] if isinstance(source, op.Reshape) else source.with_operands(operands)
+    return smaller and viewed(typed(smaller), n.type.shape)
+
+
+def _share(window: Window) -> float:
+    """The part of the source that is taken; a dynamic axis is taken to be long."""
+    share = 1.0
+    for axis in window.cut_axes:
+        length, size = window.shape[axis], Window.whole(window.source).shape[axis]
+        if isinstance(length, int):
+            share *= length / (size if isinstance(size, int) else 8 * length)
+    return share
+
+
+def _can_be_cut(need: Window) -> bool:
+    """Weights that folding will not slice would be sliced on every run."""
+    x = need.source
+    if isinstance(x, op.Encoded) or not has_one_scale(x):
+        return False
+    return isinstance(x, Const) or not stored_constant(x)
+
+
+def _broadcast(x: Node, window: Window) -> Window:
+    """What is needed of an operand that is broadcast to the window's source."""
+    whole, cut = Window.whole(x), window.cut_axes
+    missing = len(window.spans) - len(whole.spans)
+    spans = (
+        window.spans[axis] if axis in cut and span.length != 1 else span
+        for axis, span in enumerate(whole.spans, missing)
+    )
+    return Window(x, tuple(spans))
+
+
+def _is_static_where_cut(n: Node, window: Window) -> bool:
+    """An operand's dynamic size may be 1 and broadcast, unless it is the result's own."""
+    shape: Any = n.type.shape
+    for x in n.operands:
+        sizes = (1,) * len(shape) + ((x and x.type.shape) or ())
+        if any(sizes[axis - len(shape)] not in (1, shape[axis]) for axis in window.cut_axes):
+            return False
+    return True
+
+
+@_needs(op.Elementwise)
+def _elementwise(n: Node, window: Window) -> list[Window] | None:
+    if not _is_static_where_cut(n, window):
+        return None
+    return [_broadcast(x, window) for x in n.operands if x]
+
+
+@_needs(op.Rowwise, op.FullyConnected)
+def _rows(n: op.Rowwise | op.FullyConnected, window: Window) -> list[Window] | None:
+    whole = Window.whole(n.x)
+    if len(whole.spans) - 1 in window.cut_axes or whole.shape[:-1] != (n.type.shape or ())[:-1]:
+        return None
+    return [Window(n.x, (*window.spans[:-1], whole.spans[-1]))]
+
+
+@_needs(op.BatchMatMul)
+def _product(n: op.BatchMatMul, window: Window) -> list[Window] | None:
+    rank = len(window.spans)
+    if min(window.cut_axes) < rank - 2 or n.y.type.dtype is not DType.FLOAT32:
+        return None
+    x, y = Window.whole(n.x), Window.whole(n.y)
+    return [
+        x.with_span(len(x.spans) - 2 + n.adj_x, window.spans[-2]),
+        y.with_span(len(y.spans) - 1 - n.adj_y, window.spans[-1]),
+    ]
+
+
+@_needs(op.Reduce)
+def _reduce(n: op.Reduce, window: Window) -> list[Window] | None:
+    if (axes := reduced_axes(n)) is None:
+        return None
+    whole = Window.whole(n.x)
+    kept = [axis for axis in range(len(whole.spans)) if n.keep_dims or axis not in axes]
+    for axis in window.cut_axes:
+        whole = whole.with_span(kept[axis], window.spans[axis])
+    return [whole]
+
+
+@_needs(op.Transpose)
+def _transpose(n: op.Transpose, window: Window) -> list[Window] | None:
+    perm = permutation(n)
+    return [Window(n.x, tuple(window.spans[axis] for axis in inverse(perm)))] if perm else None
+
+
+@_needs(op.Reshape)
+def _reshape(n: op.Reshape, window: Window) -> list[Window] | None:
+    whole = Window.whole(n.x)
+    if (places := moved_axes(n, whole.shape, window.cut_axes)) is None:
+        return None
+    for axis, place in zip(window.cut_axes, places, strict=True):
+        whole = whole.with_span(place, window.spans[axis])
+    return [whole]
+
+
+def _mixes_channels_only(n: Node) -> bool:
+    """Whether a float layer works on each pixel or row alone, and keeps the other axes."""
+    match n:
+        case op.Conv2D(filter=weights, stride_h=1, stride_w=1):
+            fits = (weights.type.shape or ())[1:3] == (1, 1)
+        case op.FullyConnected(weights=weights):
+            fits = (known_shape(n) or (None,))[:-1] == (n.x.type.shape or ())[:-1]
+        case _:
+            return False
+    return fits and n.type.dtype is weights.type.dtype is DType.FLOAT32
+
+
+@rewrite(op.AveragePool2D, op.Mean)
+def hoist_average(n: op.AveragePool2D | op.Mean) -> Node | None:
+    """Average ahead of a 1x1 convolution or FullyConnected, which then has less to do."""
+    layer: Any = n.x
+    if len(layer.uses) > 1 or not _mixes_channels_only(layer):
+        return None
+    if layer.fused_activation_function is not Act.NONE or known_shape(layer) is None:
+        return None
+    if isinstance(n, op.AveragePool2D):
+        pooled = n.with_fields(x=layer.x, fused_activation_function=Act.NONE)
+        heir: Node = layer.with_fields(
+            x=pooled, fused_activation_function=n.fused_activation_function
+        )
+        return heir if n.stride_h * n.stride_w > 1 else None
+    axes = reduced_axes(n)
+    if not axes or axes[-1] == layer.type.rank - 1:
+        return None
+    if isinstance(layer, op.FullyConnected) and layer.type.rank - len(axes) >= 2:
+        return layer.with_fields(x=n.with_fields(x=layer.x))
+    mean = op.Mean(layer.x, i32(axes), keep_dims=True)
+    return viewed(typed(layer.with_fields(x=mean)), known_shape(n))
+
+
+@rewrite(op.Conv2D, op.Unary)
+def sink_resize(n: op.Conv2D | op.Unary) -> Node | None:
+    """Enlarge an image after the 1x1 convolution or activation that reads it, not before."""
+    resize = n.x
+    if not isinstance(resize, op.Resize) or len(resize.uses) > 1:
+        return None
+    before, after = resize.x.type.static_shape, n.type.static_shape
+    if not before or not after or before[1] * before[2] >= after[1] * after[2]:
+        return None
+    if not n.type.dtype is resize.type.dtype is DType.FLOAT32:
+        return None
+    linear = isinstance(n, op.Conv2D) and n.fused_activation_function is Act.NONE
+    if not (linear or isinstance(resize, op.ResizeNearestNeighbor)):
+        return None
+    # Resizing a channel more costs about as much as convolving 16.
+    if isinstance(n, op.Conv2D) and not (
+        _mixes_channels_only(n) and before[3] >= min(after[3], 16)
+    ):
+        return None
+    return resize.with_fields(x=n.with_fields(x=resize.x))
