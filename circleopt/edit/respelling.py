@@ -104,7 +104,8 @@ def _pool(n: op.Pool, known: Known) -> dict[str, Any]:
     space, window = known.axes(n.x)[1:3], [n.filter_height, n.filter_width]
     if not any(map(changes, space)) or list(map(old_size, space)) != window:
         return {}
-    if (n.type.shape or ())[1:3] != (1, 1):
+    halves = isinstance(n, op.MaxPool2D) and max(window) < _SHORT_AXIS
+    if halves or (n.type.shape or ())[1:3] != (1, 1):
         return {}
     height, width = spelled(op.i32(0), list(map(new_size, space))).ints or ()
     warn(f"{_subject(n)} covered its whole image, and now covers {height} by {width}")

@@ -95,8 +95,10 @@ def _set_shapes(
     frozen = {node: _filled(node.type.shape or shape, shape) for node, shape in new.items()}
     try:
         if not _takes(graph, frozen, values):
-            # Converters call axes dynamic that the model's constants fix at the stored size.
-            stored = {n: tuple(stand_ins(n)) if n.type.shape else new[n] for n in ports}
+            # Converters call a batch dynamic that the model's constants fix at the stored size.
+            stored = {
+                n: (*stand_ins(n)[:1], *s[1:]) if n.type.shape else s for n, s in frozen.items()
+            }
             if _takes(graph, stored, {}):
                 frozen, values = stored, {}
         freeze(graph, frozen, values)

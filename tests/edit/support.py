@@ -2,12 +2,13 @@ import pytest
 
 from circleopt import CircleOptError, Module, Signature
 from circleopt.module import Metadata
-from circleopt.types import Blob
+from circleopt.types import UNTYPED, Blob
 from tests.support import child, to_bytes
 
 
 def shapes(nodes):
-    return [str(node.type).partition("[")[2].partition("]")[0] for node in nodes]
+    types = [node.x.type if node.type is UNTYPED else node.type for node in nodes]
+    return [str(type).partition("[")[2].partition("]")[0] for type in types]
 
 
 def names(nodes):

@@ -89,8 +89,11 @@ def test_a_plain_cnn_ends_with_no_transpose():
 
 @pytest.mark.parametrize(
     ("sides", "expected"),
-    [({"outputs": False}, ["1, 5, 6, 4", "1, 4, 5, 6"]), ({"inputs": False}, ["1, 4, 5, 6", "1, 5, 6, 4"])],
-)  # fmt: skip
+    [
+        ({"outputs": False}, ["1, 5, 6, 4", "1, 4, 5, 6"]),
+        ({"inputs": False}, ["1, 4, 5, 6", "1, 5, 6, 4"]),
+    ],
+)
 def test_one_side_alone(sides, expected):
     module = described(channel_first(1, 4, 5, 6))
     with pytest.warns(CircleOptWarning, match="TFLITE_METADATA"):

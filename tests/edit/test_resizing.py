@@ -69,12 +69,16 @@ PROGRAMS = {
     ),
     "every other row": lambda x, n, h, w, c: sliced(x, [0, 1, 0, 0], [n, h, w, 2], [1, 2, 1, 1]),
     "last row": lambda x, n, h, w, c: op.Slice(x, i32([0, h - 1, 0, 0]), i32([n, 1, w, -1])),
-    "shrunk row": lambda x, n, h, w, c: sliced(x, [0, h - 1, 0, 0], [n, h, w, c], shrink_axis_mask=2),
+    "shrunk row": lambda x, n, h, w, c: sliced(
+        x, [0, h - 1, 0, 0], [n, h, w, c], shrink_axis_mask=2
+    ),
     "ellipsis": lambda x, n, h, w, c: sliced(x, [0, 0, 0], [0, w, 2], [1, 1, 1], ellipsis_mask=1),
     "class token": lambda x, n, h, w, c: op.Concatenation(
         [Const(np.tile(weights(c).array, (n, 1, 1))), reshape(x, n, h * w, c)], axis=1
     ),
-    "broadcast": lambda x, n, h, w, c: op.BroadcastTo(reshape(x, n, h, w, c, 1), i32([n, h, w, c, 2])),
+    "broadcast": lambda x, n, h, w, c: op.BroadcastTo(
+        reshape(x, n, h, w, c, 1), i32([n, h, w, c, 2])
+    ),
     "attention": lambda x, n, h, w, c: op.Softmax(
         op.BatchMatMul(reshape(x, n * h, w, c), reshape(x, n * h, w, c), adj_y=True), beta=1.0
     ),
@@ -128,7 +132,8 @@ LARGER, BATCHED = (1, 16, 16, 4), (2, 8, 8, 4)
         (lambda x: op.Concatenation([x, x], axis=0), BATCHED, "CONCATENATION.*mix samples"),
         (lambda x: op.Softmax(reshape(x, 256), beta=1.0), BATCHED, "SOFTMAX.*mix samples"),
         (lambda x: reshape(op.Transpose(x, i32([1, 0, 2, 3])), 64, 4), BATCHED, "interleaved"),
-        (lambda x: op.Custom([x], custom_code="Mystery").results[0], BATCHED, "CUSTOM.*not known"),
+        (lambda x: op.Out(op.Custom([x], custom_code="Mystery"), 0, type=x.type), BATCHED,
+         "CUSTOM.*not known"),
     ],
 )  # fmt: skip
 def test_what_is_unclear_is_refused_by_name(make, new, message):
@@ -190,7 +195,7 @@ def assert_batches(module, batch=3):
     edit.set_input_shapes(batched, {x.name: [batch, *x.type.shape[1:]] for x in module.main.inputs})
     inputs = random_inputs(batched)
     outputs = run(batched, inputs)
-    assert [y.shape for y in outputs] == [node.type.shape for node in batched.main.outputs]
+    assert [y.shape for y in outputs] == [type.shape for type in batched.main.type.outputs]
     each = [run(module, [x[i : i + 1] for x in inputs]) for i in range(batch)]
     expected = []
     for y, parts in zip(outputs, zip(*each, strict=True), strict=True):
