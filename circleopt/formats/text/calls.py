@@ -14,7 +14,7 @@ from circleopt.graph import Graph
 from circleopt.nodes import Const, Multiple, Node
 from circleopt.types import DType, Type
 
-_RESULT_BYTES = 1024  # about what a node takes
+NODE_BYTES = 1024  # about what a node takes
 _OPERAND_BYTES = 128
 
 Callee: TypeAlias = Callable[[Sequence[Type]], Graph]
@@ -106,10 +106,12 @@ class Builder:
             name = operators.name_of(call.cls)
             message = f"{name} gives {count} results here, not {len(call.declared)}"
             raise self.tokens.error(message, call.token)
-        self.tokens.spend((count - 1) * _RESULT_BYTES, call.token)
+        self.tokens.spend((count - 1) * NODE_BYTES, call.token)
         for result, declared in zip(node.results, call.declared, strict=False):
             if declared:
-                vars(result)["type"] = declared.type if node.code else declared.closed()
+                vars(result)["type"] = (
+                    declared.type if node.code or declared.type.shape else declared.closed()
+                )
         return [None] * count if not call.declared else call.declared
 
     def _operands(self, call: Call) -> list[Node | None]:

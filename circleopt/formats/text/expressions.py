@@ -99,7 +99,9 @@ class Expressions(Builder):
             label = take_label(tokens, kind)
             call = Call(op.StablehloComposite, start)
             call.options["decomposition_subgraph"] = self.callee(label, start)
-            self._arguments(call).options.setdefault("composite_name", spelled(label))
+            call.options["composite_name"] = spelled(label)
+            call.options["composite_attributes"] = self.literals.flexbuffer({}, start)
+            self._arguments(call)
             return call
         if kind == "string":
             return Literal(self.literals.value(), start)
@@ -197,6 +199,8 @@ class Expressions(Builder):
         value = self.literals.value()
         if value is None and kind != declaration:
             return None
+        if kind == "bytes" and isinstance(value, dict):
+            return self.literals.flexbuffer(value, start)
         if not storage.conforms(
             value, _OPTION_KINDS[item] if item == kind else [_OPTION_KINDS[item]]
         ):

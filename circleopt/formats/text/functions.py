@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
 from circleopt.formats.text import storage
-from circleopt.formats.text.calls import Call, Callee, Value
+from circleopt.formats.text.calls import NODE_BYTES, Call, Callee, Value
 from circleopt.formats.text.expressions import Expressions, take_label
 from circleopt.formats.text.literals import Declared, Literals
 from circleopt.formats.text.scope import Label, Scope, name_in, spelled
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Input, Multiple, Node, Output
 from circleopt.types import Blob, Type
+
+MAX_TUPLE_DEPTH = 8
 
 
 class _Target(NamedTuple):
@@ -79,13 +80,7 @@ class FunctionParser(Expressions):
         self.tokens.expect("=")
         if key in attributes:
             raise self.tokens.error(f"{key} is given twice", start)
-        value = self.literals.value()
-        if not all(
-            isinstance(part, str | int | float | tuple | dict | None)
-            for part in storage.parts(value)
-        ):
-            raise self.tokens.error("an attribute holds numbers, strings, lists and records", start)
-        attributes[key] = json.loads(json.dumps(value))  # as a flatbuffer gives it back
+        attributes[key] = self.literals.plain(self.literals.value(), start)
 
     def _types(self) -> Declared | list[Declared]:
         if self.tokens.accept("("):
@@ -177,7 +172,6 @@ class FunctionParser(Expressions):
             fields = value if isinstance(value, tuple) else (value,)
             if declared is not None and len(declared) != len(fields):
                 raise self.tokens.error(f"type mismatch: this has {len(fields)} fields", token)
-            self.tokens.spend(32 * len(fields), token)
             self.scope.values[label] = tuple(
                 self._field_of_tuple(field, declared[index] if declared else None, token)
                 for index, field in enumerate(fields)
@@ -194,16 +188,15 @@ class FunctionParser(Expressions):
             vars(node)["data"] = self._shared(extras.pop("buffer"), node.data)
         vars(node).update(name=name, extras={**node.extras, **extras})
 
-    def _field_of_tuple(self, value: Value, declared: Declared | None, token: int) -> Value:
-        if isinstance(value, tuple) and not declared:
-            depth, stack = 0, [value]
-            while stack:  # tuples of tuples could double with every line, or nest without end
-                self.tokens.spend(32 * sum(map(len, stack)), token)
-                stack = [item for items in stack for item in items if isinstance(item, tuple)]
-                if (depth := depth + 1) > 8:
-                    raise self.tokens.error("nesting is too deep: tuples hold 8 levels", token)
-            return tuple(self._field_of_tuple(item, None, token) for item in value)
-        return self._fitting(value, declared, token)
+    def _field_of_tuple(
+        self, value: Value, declared: Declared | None, token: int, depth: int = 1
+    ) -> Value:
+        self.tokens.spend(NODE_BYTES, token)  # tuples of tuples could double with every line
+        if declared or not isinstance(value, tuple):
+            return self._fitting(value, declared, token)
+        if depth == MAX_TUPLE_DEPTH:
+            raise self.tokens.error(f"nesting is too deep: tuples hold {depth} levels", token)
+        return tuple([self._field_of_tuple(item, None, token, depth + 1) for item in value])
 
     def _fitting(self, value: Value, declared: Declared | None, token: int) -> Node:
         node = self.tensor(value, token, declared.type if declared else None)
@@ -228,7 +221,7 @@ class FunctionParser(Expressions):
         """A call that ends the function can take its type from the function's."""
         last = self.tokens.peek() == "}" or (self.tokens.peek(), self.tokens.peek(1)) == (";", "}")
         if isinstance(value, Call) and returns and last and not value.declared:
-            value.declared = returns
+            value.declared = [each._replace(shaped=False) for each in returns]
         return value
 
     def _outputs(
@@ -247,7 +240,7 @@ class FunctionParser(Expressions):
                 fields["name"] = self.literals.key()
             fields.update(self.literals.annotation())
             if isinstance(value, tuple):
-                tokens.spend(1024 * len(value), token)
+                tokens.spend(NODE_BYTES * len(value), token)
                 found += [(item, token, {}) for item in value]
             else:
                 found.append((value, token, fields))

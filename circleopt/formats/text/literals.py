@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import binascii
+import json
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -26,6 +28,7 @@ ENUMS = {
     if isinstance(kind, type) and issubclass(kind, IntEnum) and kind is not IntEnum
 }
 _MAX_AXIS_TOKENS = 2000
+_JSON = (str, int, float, tuple, dict, type(None))
 
 
 class Declared(NamedTuple):
@@ -156,6 +159,20 @@ class Literals:
             record[key] = self.value() if tokens.accept("=") or tokens.accept(":") else True
         return record
 
+    def plain(self, value: Any, token: int) -> Any:
+        """A value as JSON has it, which is what attributes and flexbuffers can hold."""
+        if not all(isinstance(part, _JSON) for part in storage.parts(value)):
+            raise self.tokens.error("only numbers, strings, lists and records fit here", token)
+        return json.loads(json.dumps(value))
+
+    def flexbuffer(self, record: dict[str, Any], token: int) -> bytes:
+        from flatbuffers import flexbuffers
+
+        try:
+            return bytes(flexbuffers.Dumps(self.plain(record, token)))
+        except (ValueError, TypeError, OverflowError, struct.error) as error:
+            raise self.tokens.error(f"a flexbuffer cannot hold this: {error}", token) from None
+
     def member(self, enum: type[IntEnum]) -> IntEnum:
         members = {member.name.upper(): member for member in enum}
         if (name := self.key().upper()) not in members:
@@ -266,17 +283,7 @@ class Literals:
 
     def _elements(self) -> list[Any]:
         tokens = self.tokens
-        return [
-            self._elements() if tokens.accept("{") else self._element() for _ in tokens.items("}")
-        ]
-
-    def _element(self) -> Any:
-        is_pair = self.tokens.peek() == "("
-        match self.value():
-            case (int() | float() as real, int() | float() as imaginary) if is_pair:
-                return complex(*self.array([real, imaginary], DType.FLOAT64, self.tokens.at - 1))
-            case other:
-                return other
+        return [self._elements() if tokens.accept("{") else self.value() for _ in tokens.items("}")]
 
     def filled(self, type: Type, elements: list[Any], token: int) -> Const:
         """A constant of `elements`: flat, nested as the shape is, or one for all places."""

@@ -104,8 +104,8 @@ def to_array(values: Sequence[Any], dtype: DType) -> Array:
         return _floats(values, dtype)
     if not dtype.has_arrays:
         raise ValueError(f"{dtype} has no literals")
-    _require(values, dtype, int, float, complex)
-    parts = [part for value in values for part in (value.real, value.imag)]
+    pairs = [v if isinstance(v, tuple) and len(v) == 2 else (v, 0) for v in values]
+    _require(parts := [part for pair in pairs for part in pair], dtype, int, float)
     return _floats(parts, DType(f"f{dtype.bits // 2}")).view(dtype.numpy)
 
 

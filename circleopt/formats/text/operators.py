@@ -14,14 +14,24 @@ from circleopt.shape_infer import inferred_types
 from circleopt.shape_infer.contents import content_of
 from circleopt.types import DType, Type
 
-_CLASSES = (*OPERATORS.values(), op.Opaque, op.Encoded, op.Scratch, op.Variable)
+_CLASSES: tuple[type[Node], ...] = (
+    *OPERATORS.values(),
+    op.Opaque,
+    op.Encoded,
+    op.Scratch,
+    op.Variable,
+)
+
+
+def name_of(cls: type[Node]) -> str:
+    """The snake_case of the class: conv2d, batch_mat_mul, conv3d_transpose."""
+    return _snake_case(cls.__name__, cls.code.lower())
 
 
 @cache
-def name_of(cls: type[Node]) -> str:
-    """The snake_case of the class: conv2d, batch_mat_mul, conv3d_transpose."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9D])(?=[A-Z][a-z])", "_", cls.__name__).lower()
-    return cls.code.lower() if name.replace("_", "") == cls.code.lower() else name
+def _snake_case(title: str, code: str) -> str:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9D])(?=[A-Z][a-z])", "_", title).lower()
+    return code if name.replace("_", "") == code else name  # prelu, not p_relu
 
 
 NAMES = {name_of(cls): cls for cls in _CLASSES}
@@ -37,7 +47,6 @@ def find(name: str) -> type[Node] | None:
     return NAMES.get(name) or _SPELLINGS.get(name.replace("_", "").lower())
 
 
-@cache
 def kind_of(cls: type[Node], field: str) -> str:
     """How the class declares an operand or option, such as `Sequence[int] | None`."""
     declarations = (vars(base).get("__annotations__", {}) for base in cls.__mro__)
@@ -60,7 +69,8 @@ def settle(node: Node, shaped: Sequence[bool]) -> None:
             if declared.dtype is DType.NONE:
                 declared = inferred
             elif not has_shape:
-                declared = declared.with_shape(inferred.shape)
+                quantization = declared.quantization or inferred.quantization
+                declared = inferred.with_dtype(declared.dtype, quantization)
             if declared.dtype is DType.NONE:
                 raise ShapeError("its type cannot be inferred; declare it, as in `%y: f32[2] =`")
             vars(result).update(type=declared, content=content_of(result, declared))

@@ -96,7 +96,9 @@ class _Parser:
             or (text == "meta" and texts[index + 1] == "[" and texts[index + 4] == "=")
         ]
         starts.append(tokens.kinds.index("end"))
-        for start, end in pairwise(starts):
+        # Data comes first, since other entries may refer to it.
+        data = {start for start in starts if tokens.kinds[start + 5] == "base64"}
+        for start, end in sorted(pairwise(starts), key=lambda span: span[0] not in data):
             tokens.at = start
             if not tokens.accept("def"):
                 self.literals.table_entry()

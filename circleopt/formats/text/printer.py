@@ -18,7 +18,7 @@ from circleopt.formats.text.functions import default_output_name
 from circleopt.formats.text.spelling import Speller, quoted, word
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
-from circleopt.nodes import Const, Input, Multiple, Node, Out, Output
+from circleopt.nodes import Const, Input, Multiple, Node, Out, Output, Variable
 from circleopt.shape_infer import infer_untyped
 from circleopt.types import Blob, DType
 
@@ -211,8 +211,10 @@ class FunctionPrinter:
         """What the statement does not say, less what a writer would work out by itself."""
         extras = {"name": node.name} if node in self.named_apart else {}
         if self.elide:
-            return extras
+            return {key: _shortened(name) for key, name in extras.items()}
         stored = dict(node.extras)
+        if isinstance(node, Variable):
+            stored.pop("is_variable", None)
         if "version" in stored and self._version_goes_unsaid(node):
             del stored["version"]
         if isinstance(node, Const) and self.elements[node] and self.printer.holders[node.data] > 1:
@@ -227,6 +229,10 @@ class FunctionPrinter:
         if gaps or "slots" in self.graph.extras or node in self.unchecked:
             return False
         return bool(node.extras["version"] == required_version(node))
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 2 * MAX_LABEL else f"{name[:MAX_LABEL]}...{name[-MAX_LABEL // 2 :]}"
 
 
 def _contradicted(graph: Graph, order: list[Node]) -> set[Node]:

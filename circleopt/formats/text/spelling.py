@@ -94,7 +94,7 @@ class Speller:
             case tuple() | list():
                 long = len(value) > MAX_INLINE and not isinstance(value[0], Blob | tuple | dict)
                 if long and self.elide:
-                    return f"<{len(value)} values>"
+                    return "[...]"
                 text = f"[{', '.join([self.value(item, hoist and not long) for item in value])}]"
                 return self._entry(value, text) if long and hoist else text
         raise UsageError(f"the text form cannot hold {value!r:.60}")
@@ -169,13 +169,18 @@ def elements(node: Const) -> str | None:
             flat = flat[:1]
         if not (fits := len(flat) <= MAX_INLINE):
             return None
-        values = [
-            math.copysign(math.nan, v) if v != v and dtype.is_float else v for v in flat.tolist()
-        ]
+        values = list(map(_as_read, flat.tolist()))
         texts = [_element(item) for item in flat]
     if not fits or bytes(node.data) != bytes(dtype.pack(np.resize(to_array(values, dtype), count))):
         return None
     return f"{{{', '.join(texts)}}}"
+
+
+def _as_read(value: Any) -> Any:
+    """A literal gives a NaN its sign, but no payload."""
+    if isinstance(value, complex):
+        return _as_read(value.real), _as_read(value.imag)
+    return math.copysign(math.nan, value) if value != value else value
 
 
 def _element(item: Any) -> str:

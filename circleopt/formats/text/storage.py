@@ -19,8 +19,8 @@ def conforms(value: Any, kind: Any) -> bool:
             return value is None
         case type():
             return isinstance(value, kind)
-        case list([item]):
-            return type(value) is tuple and all(conforms(each, item) for each in value)
+        case list():
+            return type(value) is tuple and all(conforms(each, kind[0]) for each in value)
         case tuple():
             return any(conforms(value, choice) for choice in kind)
         case dict():
