@@ -170,8 +170,9 @@ class Literals:
 
         try:
             return bytes(flexbuffers.Dumps(self.plain(record, token)))
-        except (ValueError, TypeError, OverflowError, struct.error) as error:
-            raise self.tokens.error(f"a flexbuffer cannot hold this: {error}", token) from None
+        except (ValueError, TypeError, RuntimeError, OverflowError, struct.error):
+            message = "a flexbuffer needs ASCII keys, UTF-8 strings and integers of 64 bits"
+            raise self.tokens.error(message, token) from None
 
     def member(self, enum: type[IntEnum]) -> IntEnum:
         members = {member.name.upper(): member for member in enum}
