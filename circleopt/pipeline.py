@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
 from circleopt.errors import CircleOptWarning, UsageError, VerificationError, warn
+from circleopt.files import Path, blaming, require_writable, write_atomically
 from circleopt.flags import add_profile_data, edit_interface
 from circleopt.module import Module
 from circleopt.nodes import Node
@@ -23,7 +24,6 @@ from circleopt.stages import reason_to_leave, run_stages, select_stages
 from circleopt.validate import guarding
 
 if TYPE_CHECKING:
-    from circleopt.files import Path
     from circleopt.runtime.samples import Data
     from circleopt.runtime.verdict import Verdict
     from circleopt.targets import Target
@@ -39,6 +39,7 @@ def optimize(
     partition: bool = False,
     verify: bool | Path = False,
     data: Data | None = None,
+    report: Path | None = None,
     listeners: Iterable[PhaseListener] = (),
 ) -> Summary:
     """Change `module` into a faster one that gives the same answers.
@@ -49,6 +50,7 @@ def optimize(
 
     `verify` compares the result on LiteRT with the module as it was, or with the file that it
     names, on `data` if given. Unless they agree, VerificationError names the pass to blame.
+    `report` names a file for an HTML page on the run.
     """
     if isinstance(passes, str) or isinstance(skip, str):
         raise UsageError("give pass names in a list, even a single one")
@@ -62,6 +64,8 @@ def optimize(
         from circleopt.targets import find_target
 
         target = find_target(target)
+    if report is not None:
+        require_writable(report)
     change = partial(_change, stages=stages, target=target, partition=partition)
 
     with ExitStack() as guards:
@@ -81,12 +85,29 @@ def optimize(
             edit_interface(module, flags)
             verify = bool(verify)  # the file no longer has this interface
         original = module.copy() if verify else module
-        if regions := change(module, [tally, *listeners]):
+        listeners = [tally, *listeners]
+        if report is not None:
+            from circleopt.report import html
+
+            listeners.append(history := html.History(module))
+        if regions := change(module, listeners):
             tally.changes["partition"] = regions
-        reference = original if isinstance(verify, bool) else verify
-        verdict = _verified(module, reference, data, original, change) if verify else None
+        verdict = (
+            _compared(original if verify is True else verify, module, data) if verify else None
+        )
+
     fit = None if target is None else _fit(module, target)
-    return Summary(before, Figures.of(module), dict(tally.changes), fit, verdict)
+    summary = Summary(before, Figures.of(module), dict(tally.changes), fit, verdict)
+    if report is not None:
+        with blaming(report):
+            write_atomically(report, [html.render(history, summary).encode()])
+    if verdict is not None and not verdict.ok:
+        from circleopt.bisection import first_breaking_change
+
+        culprit = first_breaking_change(original, change, data=data)
+        message = f"{verdict}\n{culprit}" if culprit else str(verdict)
+        raise VerificationError(message, verdict, culprit.pass_name if culprit else None)
+    return summary
 
 
 def _split_flags(passes: Iterable[str | Pass] | None) -> tuple[set[str], list[str | Pass] | None]:
@@ -126,24 +147,13 @@ def _fit(module: Module, target: Target) -> Fit:
     return Fit.of(module, target, macs)
 
 
-def _verified(
-    module: Module,
-    reference: Module | Path,
-    data: Data | None,
-    original: Module,
-    change: Callable[[Module, Sequence[PhaseListener]], object],
-) -> Verdict:
-    from circleopt.bisection import first_breaking_change
+def _compared(reference: Module | Path, module: Module, data: Data | None) -> Verdict:
     from circleopt.runtime.verification import verify
 
     verdict = verify(reference, module, data=data)
     for warning in verdict.warnings:
         warn(warning)
-    if verdict.ok:
-        return verdict
-    if culprit := first_breaking_change(original, change, data=data):
-        raise VerificationError(f"{verdict}\n{culprit}", verdict, culprit.pass_name)
-    raise VerificationError(str(verdict), verdict)
+    return verdict
 
 
 class _Tally(PhaseListener):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
-from circleopt.cli.edits import Edits, apply_edits, edit_options
+from circleopt.cli.edits import Edits, apply_edits, edit_options, load_for
 from circleopt.errors import CircleOptWarning, VerificationError
+
+_Function = Callable[..., Any]
 
 
 class _WithFlags(click.Command):
@@ -39,7 +41,7 @@ def _pass_names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     return [row.name for row in list_passes() if row.name.startswith(start)]
 
 
-def _passes(flag: str, name: str, help: str) -> Any:
+def _passes(flag: str, name: str, help: str) -> Callable[[_Function], _Function]:
     listed: dict[str, Any] = {"multiple": True, "callback": _names, "shell_complete": _pass_names}
     return click.option(flag, name, metavar="NAME", help=help, **listed)
 
@@ -97,28 +99,27 @@ def command(
         raise click.UsageError("-O0 runs no pass, so it cannot go with --pass or a pass's flag")
     if "mute_warnings" in passes:
         warnings.simplefilter("ignore", CircleOptWarning)
-    for path in filter(None, (destination, report)):
-        files.require_writable(path)
+    if report and os.path.realpath(report) in map(os.path.realpath, (source, destination)):
+        raise click.UsageError("--report needs a file of its own")
+    files.require_writable(destination)
     try:
-        with ProgressBar(not quiet) as progress, files.blaming(source):
-            module = files.load(source, drop_unknown_fields=drop_unknown_fields)
-            loaded, old_size = Figures.of(module), os.path.getsize(source)
-            notes = apply_edits(module, edits)
-            files.convert(module, files.format_for(destination, module))
-            if report:
-                from circleopt.report import html
-
-                original = html.snapshot(module)
-            summary = optimize(
-                module,
-                [] if level == "0" else passes or None,
-                skip=skip,
-                target=target,
-                partition=partition,
-                verify=verify and (any(edits) or not os.path.isfile(source) or source),
-                data=data,
-                listeners=[progress],
-            )._replace(before=loaded)
+        with ProgressBar(not quiet) as progress:
+            with files.blaming(source):
+                module, edits = load_for(edits, source, drop_unknown_fields)
+                loaded, old_size = Figures.of(module), os.path.getsize(source)
+                notes = apply_edits(module, edits)
+                files.convert(module, files.format_for(destination, module))
+                summary = optimize(
+                    module,
+                    [] if level == "0" else passes or None,
+                    skip=skip,
+                    target=target,
+                    partition=partition,
+                    verify=verify and (any(edits) or not os.path.isfile(source) or source),
+                    data=data,
+                    report=report,
+                    listeners=[progress],
+                )._replace(before=loaded)
             progress.activity = "writing"
             files.save(module, destination)
     except VerificationError as error:
@@ -126,8 +127,6 @@ def command(
         if as_json:
             click.echo(json.dumps({"verdict": error.verdict.as_json(), "pass": error.pass_name}))
         return 1
-    if report:
-        files.write_atomically(report, [html.render(original, module, summary).encode()])
     sizes = old_size, os.path.getsize(destination)
     if as_json:
         facts = summary.as_json()

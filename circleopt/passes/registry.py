@@ -33,7 +33,7 @@ def find_pass(name: str) -> Pass:
     if name in UNSUPPORTED:
         raise UsageError(f"circle2circle's --{name} is not supported")
     if name not in ENTRIES:
-        hint = suggestion(name, sorted({*ENTRIES, *FLAGS})) or "; `circleopt passes` lists them"
+        hint = suggestion(name, [*ENTRIES, *EDITS, *SETTINGS]) or "; `circleopt passes` lists them"
         raise UsageError(f"there is no pass {name!r}{hint}")
     return ENTRIES[name].implementation
 

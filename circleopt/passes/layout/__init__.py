@@ -1,7 +1,7 @@
 """Passes that choose the order of axes."""
 
 from circleopt.passes.entry import Entry
-from circleopt.passes.layout import forward, rewiring, shuffles
+from circleopt.passes.layout import forward, heads, rewiring, shuffles
 from circleopt.passes.layout.optimize import convert_nchw_to_nhwc, optimize_layout
 
 ENTRIES = [
@@ -9,6 +9,7 @@ ENTRIES = [
     Entry(forward.forward_transpose_op, default=False),
     Entry(forward.fuse_transpose_with_mean, default=False),
     Entry(shuffles.remove_unnecessary_transpose, default=False),
+    Entry(heads.project_per_head, default=False),
     Entry(shuffles.fold_transpose_into_weights),
     Entry(shuffles.fuse_pixel_shuffle),
     Entry(shuffles.fuse_space_to_depth),
