@@ -29,9 +29,8 @@ def report(seed, module, breach):
         return next((each for each in found if each.promise == breach.promise), None)
 
     small = shrunk(module, same_breach)
-    print(
-        f"\n// seed {seed}, {small.format}: {same_breach(small) or breach}".replace("\n", "\n// ")
-    )
+    heading = f"seed {seed}: {same_breach(small) or breach}"
+    print("", *(f"// {line}" for line in heading.splitlines()), sep="\n")
     if breach.promise == "no crash":
         print(to_text(small), flush=True)
         return
@@ -84,9 +83,7 @@ def main():
                 report(seed, subject.module, breach)
         seed += 1
     print(f"\n{ran} graphs, and {refused} that LiteRT refused; the next seed is {seed}")
-    print(
-        f"changed by the default pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}"
-    )
+    print(f"changed by the pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}")
     idle = [name for name, entry in ENTRIES.items() if not entry.lossy and not changes[name]]
     if not selections:
         print(f"changed nothing alone: {', '.join(idle)}")

@@ -101,12 +101,12 @@ class Subject:
     """A model to hold passes to their promises on. `runs` says whether LiteRT takes it."""
 
     def __init__(self, module, data=None, *, well_conditioned=False):
-        self.module, self.content = module, to_bytes(module)
+        self.content = to_bytes(module)
+        self.module = module = circleopt.load(self.content)
         self.reference = Reference(stage, module, data)
         self.runs = self.reference.check(module).ok
-        self.changed_by = []
+        self.changed_by, self.results = [], {self.content: None}
         self._well_conditioned = well_conditioned or None
-        self._kept = set()
 
     def breaches(self, selections=None):
         """The first broken promise of each selection; by default, of all that are exact."""
@@ -123,13 +123,13 @@ class Subject:
 
     def _faults(self, module, selection):
         content = to_bytes(module)
-        if (content, selection == DEFAULT) not in self._kept:
+        if content not in self.results or selection == DEFAULT:
             saved = circleopt.load(content)
             yield from self._faults_of_form(saved)
             yield from self._faults_of_value(saved)
             if selection == DEFAULT:
                 yield from self._faults_of_pipeline(saved, content)
-            self._kept.add((content, selection == DEFAULT))
+            self.results[content] = None
         if selection != DEFAULT and (again := optimize(module, selection).passes):
             yield "a fixpoint", f"a second run changed it: {again}"
 
