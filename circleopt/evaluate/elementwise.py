@@ -124,7 +124,8 @@ def _dequantize(n: op.Dequantize, x: Array) -> Any:
 @kernel(op.Quantize)
 def _quantize(n: op.Quantize, x: Array) -> Any:
     scale, zero_point = _scale_and_zero_point(n.type, x.ndim)
-    steps = _round_away(x / scale)
+    # The vectorized kernel, which takes a single scale, rounds ties to even.
+    steps = _round_away(x / scale) if scale.ndim else np.rint(x * (1 / scale))
     if not (np.abs(steps) < 2**30).all():
         return None  # the kernel goes through an int32
     count = 1 << n.type.dtype.bits

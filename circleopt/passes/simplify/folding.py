@@ -17,7 +17,9 @@ from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.nodes.leaves import DEFERRED_FROM_BYTES
 from circleopt.passes.build import reshape
+from circleopt.passes.simplify.shapes import has_one_scale
 from circleopt.phase import rewrite
+from circleopt.shape_infer import typed
 from circleopt.shape_infer.movement import reshape_target
 from circleopt.shape_infer.rules import ints
 from circleopt.types import DType
@@ -44,13 +46,8 @@ def fold_constants(n: Node) -> Sequence[Node] | None:
             return None
     if isinstance(n, op.Dequantize) or not _is_foldable(n):
         return None
-    if isinstance(n, op.View):
-        assert isinstance(n.x, Const)
-        view = Const(n.x.data, type=n.type)
-        _recipe_lengths[view] = _recipe_length(n.x)
-        return [view]
     assert n.graph is not None
-    growth = max(_growth(n), 0)
+    growth = 0 if isinstance(n, op.View) else max(_growth(n), 0)
     grown = _grown.get(n.graph, 0) + growth
     if growth > GROWTH_PER_FOLD or grown > GROWTH_PER_GRAPH or not (results := _folded(n)):
         return None
@@ -62,6 +59,19 @@ def fold_constants(n: Node) -> Sequence[Node] | None:
 def fold_dequantize(n: op.Dequantize) -> Sequence[Node] | None:
     """Store dequantized and float16 weights as float32, which makes the file larger."""
     return _folded(n) if isinstance(n.x, Const) and _is_foldable(n) else None
+
+
+@rewrite(op.View, op.Slice, op.StridedSlice, op.Gather)
+def fold_behind_dequantize(n: op.View | op.Slice | op.StridedSlice | op.Gather) -> Node | None:
+    """Reshape or slice weights as they are stored, ahead of their Dequantize."""
+    match n.x:
+        case op.Dequantize(Const() as stored) if len(n.x.uses) == 1 and has_one_scale(stored):
+            moved = typed(n.with_fields(x=stored, type=stored.type.with_shape(None)))
+            if all(isinstance(x, Const | None) for x in moved.operands) and _is_foldable(moved):
+                fits = moved.type.byte_count() <= stored.data.size
+                results = _folded(moved) if fits else None
+                return n.x.with_fields(x=results[0]) if results else None
+    return None
 
 
 @rewrite(op.Densify)
@@ -93,10 +103,8 @@ def fold_reshape_target(n: op.Reshape) -> Node | None:
     if target is None or shape is None:
         return None
     # A declared size can be a stand-in; one that the operands imply cannot.
-    trusted = n.x.type.static_shape is not None and target.count(None) + target.count(-1) == 1
-    known = [
-        new if trusted or old is not None else None for old, new in zip(target, shape, strict=True)
-    ]
+    implied = n.x.type.element_count is not None and target.count(None) + target.count(-1) == 1
+    known = shape if implied else [None if size == -1 else size for size in target]
     return reshape(n.x, known)
 
 
@@ -132,6 +140,10 @@ def _recipe_length(x: Node | None) -> int:
 
 def _folded(n: Node) -> list[Const] | None:
     """The results of `n` as constants. Large ones are only a recipe, so that weights stream."""
+    if isinstance(n, op.View) and isinstance(n.x, Const):
+        view = Const(n.x.data, type=n.type)
+        _recipe_lengths[view] = _recipe_length(n.x)
+        return [view]
     length = 1 + sum(map(_recipe_length, n.operands))
     large = sum(result.type.byte_count() for result in n.results) >= DEFERRED_FROM_BYTES
     sure = isinstance(n, _ALWAYS_ANSWER)

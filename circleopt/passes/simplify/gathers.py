@@ -90,6 +90,8 @@ def merge_into_gather(n: Node) -> Node | None:
     # Accelerators for quantized models run the others, but no Gather.
     if n.type.dtype is not DType.FLOAT32 or n.type.static_shape is None:
         return None
+    if len(n.uses) == 1 and isinstance(n.users[0], op.Reshape):
+        return None  # from there, the Gather may make that Reshape needless too
     source, region = _region(n)
     copying = [x for x in region if not isinstance(x, op.Reshape)]
     slow = any(isinstance(x, op.BroadcastTo) for x in copying)

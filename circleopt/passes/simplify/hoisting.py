@@ -1,4 +1,4 @@
-"""Doing work where the tensor is small: shrink it earlier, and enlarge it later."""
+"""Doing less work: tensors shrink earlier and grow later, and filters lose idle taps."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.dispatch import Table
-from circleopt.nodes import Act, Const, Node, i32
+from circleopt.nodes import Act, Const, Node, Padding, i32
 from circleopt.passes.build import inverse, stored_constant
 from circleopt.passes.simplify.regrouping import moved_axes
 from circleopt.passes.simplify.shapes import has_one_scale, known_shape, viewed
 from circleopt.passes.simplify.windows import Window, taken, window_of
 from circleopt.phase import rewrite
-from circleopt.shape_infer import typed
 from circleopt.shape_infer.movement import permutation
 from circleopt.shape_infer.neural import reduced_axes
 from circleopt.types import DType
@@ -48,7 +47,7 @@ def hoist_slice(n: Node) -> Node | None:
         return None
     operands = [*(parts[need] for need in needs), *source.operands[len(needs) :]]
     smaller = operands[0] if isinstance(source, op.Reshape) else source.with_operands(operands)
-    return smaller and viewed(typed(smaller), n.type.shape)
+    return smaller and viewed(smaller, n.type.shape)
 
 
 def _share(window: Window) -> float:
@@ -176,7 +175,7 @@ def hoist_average(n: op.AveragePool2D | op.Mean) -> Node | None:
     if isinstance(layer, op.FullyConnected) and layer.type.rank - len(axes) >= 2:
         return layer.with_fields(x=n.with_fields(x=layer.x))
     mean = op.Mean(layer.x, i32(axes), keep_dims=True)
-    return viewed(typed(layer.with_fields(x=mean)), known_shape(n))
+    return viewed(layer.with_fields(x=mean), known_shape(n))
 
 
 @rewrite(op.Conv2D, op.Unary)
@@ -199,3 +198,25 @@ def sink_resize(n: op.Conv2D | op.Unary) -> Node | None:
     ):
         return None
     return resize.with_fields(x=n.with_fields(x=resize.x))
+
+
+@rewrite(op.Conv2D, op.DepthwiseConv2D)
+def trim_filter(n: op.Conv2D | op.DepthwiseConv2D) -> Node | None:
+    """Drop the rim of a filter that is so large for its image that it only ever meets padding."""
+    filter = n.filter
+    if n.padding is not Padding.SAME or not isinstance(filter, Const) or len(filter.uses) > 1:
+        return None
+    if not n.type.dtype is filter.type.dtype is DType.FLOAT32 or n.x.type.rank != 4:
+        return None
+    shape, kept = list(filter.shape), [slice(None)] * 4
+    steps = (n.stride_h, n.dilation_h_factor), (n.stride_w, n.dilation_w_factor)
+    for axis, (stride, dilation) in enumerate(steps, 1):
+        size = (n.x.type.shape or ())[axis]
+        if isinstance(size, int) and size > 0 and stride == 1 and shape[axis] % 2:
+            rim = max(shape[axis] // 2 - (size - 1) // dilation, 0)
+            kept[axis] = slice(rim, shape[axis] - rim)
+            shape[axis] -= 2 * rim
+    if tuple(shape) == filter.shape:
+        return None
+    core = Const.computed(filter.type.with_shape(shape), lambda: filter.array[*kept], filter.name)
+    return n.with_fields(filter=core)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from circleopt.nodes import Const, Dequantize, Node
 from circleopt.passes.build import reshape
+from circleopt.shape_infer import typed
 from circleopt.types import Dim, Shape
 
 
@@ -17,7 +18,7 @@ def known_shape(node: Node) -> Shape | None:
 
 def viewed(x: Node, shape: Sequence[Dim] | None) -> Node | None:
     """`x` under this shape: itself if it has it, or a Reshape if a constant can say it."""
-    return x if shape is not None and known_shape(x) == tuple(shape) else reshape(x, shape)
+    return x if shape is not None and known_shape(typed(x)) == tuple(shape) else reshape(x, shape)
 
 
 def replaced(shape: Shape, axis: int, size: Dim) -> Shape:
