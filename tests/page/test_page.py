@@ -42,7 +42,7 @@ def test_each_operator_is_followed_to_its_end():
 
 
 def test_operators_are_followed_into_a_partition():
-    fates = fates_of(circleopt.load(TINY), target="xnnpack", partition=True)
+    fates = fates_of(circleopt.load(TINY), target="litert-gpu", partition=True)
     assert {type(node) for node, fate in fates.items() if fate.heir is None} == {op.Transpose}
 
 
@@ -69,12 +69,12 @@ def test_the_sections():
 def test_a_failed_verification_and_a_target():
     module = hostile_model()
     history = History(module)
-    summary = circleopt.optimize(module, target="xnnpack", listeners=[history])
+    summary = circleopt.optimize(module, target="litert-gpu", listeners=[history])
     verdict = Verdict("different", None, (OutputCheck(None, 0, "y", 0.5, 1e-4, "too far"),), 2)
     body = parsed(render(history, summary._replace(verdict=verdict)))
     assert "The models differ (2 calls)" in section(body, "verification")
     assert "y 0.5 0.0001 too far" in section(body, "verification")
-    assert "xnnpack rejects 1 operator" in section(body, "target")
+    assert "litert-gpu rejects 1 operator" in section(body, "target")
 
 
 def test_model_text_stays_text():
