@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from circleopt.errors import CircleOptError as CircleOptError
     from circleopt.errors import CircleOptWarning as CircleOptWarning
     from circleopt.errors import VerificationError as VerificationError
+    from circleopt.files import convert as convert
     from circleopt.files import load as load
     from circleopt.files import save as save
     from circleopt.formats.text import parse as parse
@@ -44,7 +45,7 @@ _PUBLIC = {
     "edit": ("rename_axis",),
     "equality": ("assert_structural_equal", "structural_equal"),
     "errors": ("CircleOptError", "CircleOptWarning", "VerificationError"),
-    "files": ("load", "save"),
+    "files": ("convert", "load", "save"),
     "formats.text": ("parse", "to_text"),
     "graph": ("Graph",),
     "module": ("Module", "Signature"),

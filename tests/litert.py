@@ -1,5 +1,7 @@
 """Runs in the child process. It shares no code with the product, whose answers it judges."""
 
+import numpy as np
+
 
 def run_on_litert(content, inputs, xnnpack):
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
@@ -15,4 +17,7 @@ def run_on_litert(content, inputs, xnnpack):
     for index, array in zip(ports, inputs, strict=True):
         interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    return [  # get_tensor refuses an empty tensor
+        np.empty(d["shape"], d["dtype"]) if 0 in d["shape"] else interpreter.get_tensor(d["index"])
+        for d in interpreter.get_output_details()
+    ]

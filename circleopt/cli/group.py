@@ -38,7 +38,8 @@ class _Commands(click.Group):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         optimize = self.get_command(ctx, "optimize")
         assert optimize is not None
-        parameters = [*optimize.params, *self.get_params(ctx)]
+        options = [p for p in optimize.params if isinstance(p, click.Option)]
+        parameters = [*options, *self.get_params(ctx)]
         with formatter.section("Options"):
             formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))])
         self.format_commands(ctx, formatter)

@@ -59,7 +59,12 @@ def _passes(flag: str, name: str, help: str) -> Callable[[_Function], _Function]
 @_passes("--skip", "skip", "Leave out these passes.")
 @click.option("--verify", is_flag=True, help="Compare the result with IN on LiteRT before writing.")
 @click.option("--data", metavar="FILE.npz", type=click.Path(), help="Inputs for --verify.")
-@click.option("--target", metavar="T", help="Suit the model to this device.")
+@click.option(
+    "--target",
+    metavar="T",
+    help="Suit the model to a device: ethos-n, ethos-n-uint8, ethos-u55, ethos-u85, litert-gpu or "
+    "tflite-micro.",
+)
 @click.option("--partition", is_flag=True, help="Outline what the target runs into functions.")
 @edit_options
 @click.option("--drop-unknown-fields", is_flag=True, help="Lose fields of a newer schema.")
