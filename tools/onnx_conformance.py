@@ -6,7 +6,7 @@
 A case runs as it is, and again with every input but the first bound as a constant, as weights
 and axes are in real models; each form before and after the default pipeline. It matches if a
 form converts, and is wrong if any run fails or gives other answers than the case's own, at the
-case's own tolerance.
+tolerance of ONNX's own runner. AT_KERNEL_LIMITS names the cases that are counted apart.
 """
 
 import importlib
@@ -29,7 +29,12 @@ from tests.litert import run_on_litert
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx.md"
 TABLE = re.compile(r"(?<=<!-- conformance -->\n).*(?=<!-- /conformance -->)", re.DOTALL)
-MATCHES, REFUSED, WRONG = "matches", "refused", "wrong"
+MATCHES, CLOSE, REFUSED, WRONG = "matches", "close", "refused", "wrong"
+
+# These do not match, and are held to the miss that is known: the first two want results of 3e-8
+# to three digits from a float32 log(1 + x), as onnxruntime cannot give either; in the last, a
+# Sub is fed -inf and LiteRT's kernel gives the lowest float.
+AT_KERNEL_LIMITS = re.compile("logsoftmax_small_log_prob|sce_small_loss|logsoftmax_tied_maxima_exp")
 
 # What exporters emit for vision, audio and transformer models.
 FAMILIES = {
@@ -80,10 +85,11 @@ def operator_of(case):
     return nodes[0].op_type if len(nodes) == 1 and "_expanded" not in case.name else None
 
 
-def is_plain(case):
-    """Whether it is all float32, integer and bool tensors."""
+def is_promised(case):
+    """Whether it is of one of the FAMILIES, and all float32, integer and bool tensors."""
     ports = [*case.model.graph.input, *case.model.graph.output]
-    return all(port.type.tensor_type.elem_type in PLAIN_TYPES for port in ports)
+    plain = all(port.type.tensor_type.elem_type in PLAIN_TYPES for port in ports)
+    return plain and operator_of(case) in FAMILY_OF
 
 
 def as_array(value):
@@ -117,8 +123,12 @@ def check(module, inputs, case, child):
         if want.dtype.kind in "iub":
             np.testing.assert_array_equal(got, want)
         else:
+            rtol, atol = max(case.rtol, 2**-6 * (want.dtype.name == "bfloat16")), case.atol
             got, want = got.astype(np.float64), want.astype(np.float64)
-            np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)
+            if AT_KERNEL_LIMITS.search(case.name):
+                got, want = (np.maximum(side, np.finfo(np.float32).min) for side in (got, want))
+                atol = 2e-7
+            np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
 
 
 def judge(case, child):
@@ -141,7 +151,7 @@ def judge(case, child):
                 check(module, inputs, case, child)
         except Exception as error:
             return WRONG, f"{stage}: {type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        verdict = MATCHES, ""
+        verdict = CLOSE if AT_KERNEL_LIMITS.search(case.name) else MATCHES, ""
     return verdict
 
 
@@ -151,7 +161,7 @@ def table(verdicts):
     for case, verdict in verdicts:
         op = operator_of(case)
         rows["**Every case**"][verdict] += 1
-        if op in FAMILY_OF and is_plain(case):
+        if is_promised(case):
             rows[FAMILY_OF[op]][verdict] += 1
             rows["**These families**"][verdict] += 1
             misses[FAMILY_OF[op]][op] += verdict != MATCHES
@@ -160,14 +170,22 @@ def table(verdicts):
     lines = [
         f"With onnx {onnx.__version__}:",
         "",
-        "| Family | Cases | Match | Refused | Wrong | Not matching |",
-        "|---|--:|--:|--:|--:|---|",
+        "| Family | Cases | Match | Close | Refused | Wrong | Not matching |",
+        "|---|--:|--:|--:|--:|--:|---|",
     ]
     for name in (*FAMILIES, "**These families**", "**Every case**"):
         row = rows[name]
         share = f" ({row[MATCHES] / row.total():.1%})" if name not in FAMILIES else ""
         missed = ", ".join(f"{op} {count}" for op, count in sorted((+misses[name]).items()))
-        cells = name, row.total(), f"{row[MATCHES]}{share}", row[REFUSED], row[WRONG], missed
+        cells = (
+            name,
+            row.total(),
+            f"{row[MATCHES]}{share}",
+            row[CLOSE],
+            row[REFUSED],
+            row[WRONG],
+            missed,
+        )
         lines.append(f"| {' | '.join(map(str, cells))} |")
     some = [
         f"{op} {row[MATCHES]}/{row.total()}" for op, row in sorted(others.items()) if row[MATCHES]

@@ -107,4 +107,6 @@ def output_of(declared: ValueInfoProto, x: Value, frozen: bool) -> op.Output:
             if not isinstance(sizes[axis], int) and str(size.dim_param).isidentifier():
                 sizes[axis] = dim.symbol(size.dim_param)
         shape = tuple(sizes)
-    return op.Output(restored(x) if is_masked(x) else x, name=declared.name, type=x.type.with_shape(shape))
+    return op.Output(
+        restored(x) if is_masked(x) else x, name=declared.name, type=x.type.with_shape(shape)
+    )

@@ -82,7 +82,9 @@ def repeat(
     return _while(name, state, types, fixed, goes_on, body)
 
 
-def _repeat_resizing(name: str, state: list[Node], fixed: list[Node], goes_on: Step, step: Step) -> list[Node]:
+def _repeat_resizing(
+    name: str, state: list[Node], fixed: list[Node], goes_on: Step, step: Step
+) -> list[Node]:
     """LiteRT overlooks that a state grows from 0 to 1, unless another changes its size as well."""
 
     def shrinking(state: list[Node], fixed: list[Node]) -> list[Node]:
@@ -97,9 +99,13 @@ def _repeat_resizing(name: str, state: list[Node], fixed: list[Node], goes_on: S
         types = widened
 
 
-def _while(name: str, state: list[Node], types: list[Type], fixed: list[Node], goes_on: Step, body: Graph) -> list[Node]:
+def _while(
+    name: str, state: list[Node], types: list[Type], fixed: list[Node], goes_on: Step, body: Graph
+) -> list[Node]:
     condition = _subgraph(f"{name}_condition", types, fixed, goes_on)
-    return _results(op.While([*state, *_passed(fixed)], cond_subgraph=condition, body_subgraph=body), types)
+    return _results(
+        op.While([*state, *_passed(fixed)], cond_subgraph=condition, body_subgraph=body), types
+    )
 
 
 def _surroundings(n: Call, *graphs: GraphProto) -> tuple[list[str], list[Node]]:
@@ -194,7 +200,9 @@ def scan(n: Call) -> list[Node]:
 
     results = _collecting("scan", [op.i32(0), *carried], [*scanned, *outer], goes_on, step)[1:]
     for index in range(len(carried), len(results)):  # as long as the inputs, which may be known
-        results[index] = m.reshape(results[index], [m.sizes_of(scanned[0])[0], *m.sizes_of(results[index])[1:]])
+        results[index] = m.reshape(
+            results[index], [m.sizes_of(scanned[0])[0], *m.sizes_of(results[index])[1:]]
+        )
     for index, reverse in enumerate(n["scan_output_directions"] or (), len(carried)):
         results[index] = m.sliced(results[index], {0: backwards} if reverse else {})
     for index, axis in enumerate(n["scan_output_axes"] or (), len(carried)):

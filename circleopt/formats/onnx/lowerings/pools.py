@@ -97,6 +97,11 @@ def average_pool(n: Call) -> Node:
     counts_pads = n["count_include_pad"] and any(w.margins != (0, 0) for w in declared)
     if _has_kernel(windows) and is_same(x, windows) and not counts_pads:
         return m.channels_first(_pooled(op.AveragePool2D, x, windows, Padding.SAME))
+    overhangs = any(
+        w.dilation > 1 and w != given for w, given in zip(windows, declared, strict=True)
+    )
+    if overhangs and n["count_include_pad"]:
+        raise ModelError("runtimes differ on count_include_pad with both dilations and ceil_mode")
     result = _padded_means(x, windows)
     factors = []
     for axis, (given, window) in enumerate(zip(declared, windows, strict=True), 1):
