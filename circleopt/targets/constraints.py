@@ -168,7 +168,7 @@ def quantized(n: Node) -> str | None:
         if (found := scale(tensor)) is not None and not found > 0:
             return f"a quantization scale is {found:g}; it must be above 0"
         # Other types are turned down for their type, or need no scale.
-        if found is None and tensor.type.dtype.is_integer:
+        if found is None and tensor.type.dtype in ("i8", "u8", "i16"):
             return f"it has {one_of([tensor.type.dtype])} tensors without a quantization scale"
     return None
 

@@ -107,10 +107,19 @@ class Legalizer:
         trouble = type(node), frozenset(faults(self.target, node))
         if trouble in tried or len(tried) == _DEPTH:
             return None
+        high, faulty = highest_rank(node) > 4, []
         for heirs in _candidates(node):
-            if made := self._repaired(heirs, graph, {*tried, trouble}, highest_rank(node) > 4):
-                return made
-        return None
+            if any(self._rejects(new, high) for new in unattached(heirs)):
+                faulty.append(heirs)
+            elif all(runs(new, graph) for new in unattached(heirs)):
+                return heirs
+        repairs = (self._repaired(heirs, graph, {*tried, trouble}, high) for heirs in faulty)
+        return next(filter(None, repairs), None)
+
+    def _rejects(self, new: Node, high: bool) -> bool:
+        """A Reshape to or from a `high` rank passes: it goes once its neighbour comes down too."""
+        seam = high and isinstance(new, View) and highest_rank(new) > 4
+        return bool(new.code and not seam and faults(self.target, new))
 
     def _repaired(self, heirs: Heirs, graph: Graph, tried: set[object], high: bool) -> Heirs | None:
         moved: dict[Node | None, Node] = {}
@@ -121,7 +130,7 @@ class Legalizer:
             if any(x in moved for x in node.operands):
                 new = typed(node.with_operands([moved.get(x, x) for x in node.operands]))
             results: Heirs | None = new.results
-            if faults(self.target, new) and not (high and _is_seam(new)):
+            if self._rejects(new, high):
                 results = self._accepted(new, graph, tried)
             elif not runs(new, graph):
                 results = None
@@ -159,14 +168,10 @@ class Legalizer:
 
 def _candidates(node: Node) -> Iterator[Heirs]:
     if all(x is None or x.type.shape is not None for x in (*node.operands, *node.results)):
-        for found in chain(equivalents(node), at_other_ranks(node)):
+        for found in chain(at_other_ranks(node), equivalents(node)):
             heirs = found.results if isinstance(found, Node) else found
-            yield [typed(heir) for heir in heirs]
-
-
-def _is_seam(node: Node) -> bool:
-    """A Reshape to or from a high rank: it goes once its neighbour is lowered too."""
-    return isinstance(node, View) and highest_rank(node) > 4
+            if not set(heirs) & set(node.results):
+                yield [typed(heir) for heir in heirs]
 
 
 def _replaced(old: Node, new: Node) -> list[Node]:

@@ -217,7 +217,7 @@ _CLAMPS = (op.Relu, op.Relu6, op.Relu0To1, op.ReluN1To1)
 _NARROW = (
     *_CONVOLUTIONS, *_CLAMPS, op.Abs, op.AveragePool2D, op.Concatenation, op.Elu, op.Exp, op.Gelu,
     op.HardSwish, op.LeakyRelu, op.Log, op.Logistic, op.Maximum, op.MaxPool2D, op.Mean, op.Minimum,
-    op.Pack, op.PRelu, op.ReduceMax, op.ReduceMin, op.Resize, op.ReverseV2, op.Rsqrt, op.Slice,
+    op.Pack, op.PRelu, op.ReduceMax, op.ReduceMin, op.Resize, op.Rsqrt, op.Slice,
     op.Softmax, op.Split, op.SplitV, op.SquaredDifference, op.StridedSlice, op.Tanh, op.Tile,
     op.UnidirectionalSequenceLstm, op.Unpack,
 )  # fmt: skip
@@ -268,6 +268,7 @@ _U85: Operators = {
     (*_UNSCALED, *_PADS, op.Quantize, op.ArgMax, op.Select, op.SelectV2): [],
     (op.ReduceAll, op.ReduceAny, op.VarHandle, op.ReadVariable, op.AssignVariable): [],
     (op.Cast, op.Div, op.Comparison, op.LogicalAnd, op.LogicalNot, op.LogicalOr): [c.quantized],
+    op.ReverseV2: [c.quantized],  # listed for Ethos-U55 too, but there no axis is supported
     _WEIGHTED: [_weights(48, 127 << 24)],
     op.Gather: [_gather],
     op.Resize: [_resize_u85],

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+import circleopt
+from circleopt import nodes as op
+from circleopt.nodes import i32
+from tests.support import cli, model, op_counts, tensor, weights
+
+
+@pytest.fixture
+def path(tmp_path):
+    x = tensor(2, 4)
+    y = op.Sign(op.Gelu(op.Gelu(op.FullyConnected(x, weights(3, 4)), name="a"), name="b\x1b[2J"))
+    circleopt.save(model(x, op.Abs(y), "tflite"), path := tmp_path / "model.tflite")
+    return path
+
+
+def test_check_groups_rejections_by_whether_they_can_be_fixed(path):
+    status, out, _ = cli("check", path, "--target", "tflite-micro")
+    assert status == 1
+    assert out.splitlines()[:-1] == [
+        "tflite-micro rejects 1 operator that --target cannot fix:",
+        "  1 x SIGN",
+        "    - the target has no SIGN operator",
+        '      subgraph 0, operator 3 ("sign_5")',
+        "tflite-micro rejects 2 operators that --target tflite-micro would fix:",
+        "  2 x GELU",
+        "    - the target has no GELU operator",
+        '      subgraph 0, operator 1 ("a")',
+        '      subgraph 0, operator 2 ("b\\x1b[2J")',
+    ]
+
+
+def test_check_for_programs(path):
+    status, out, _ = cli("check", path, "--target", "tflite-micro", "--json")
+    problems = json.loads(out)["problems"]
+    assert status == 1
+    assert [(p["operator"], p["op"], p["fixable"]) for p in problems] == [
+        (1, "GELU", True),
+        (2, "GELU", True),
+        (3, "SIGN", False),
+    ]
+
+
+def test_check_passes_a_model_that_the_target_runs(path):
+    assert cli("check", path, "--target", "litert-gpu")[0] == 0
+
+
+@pytest.mark.parametrize("follower", [op.Relu, lambda y: op.Transpose(y, i32([0, 3, 1, 2]))])
+def test_operator_that_is_only_remade_does_not_count_as_fixed_NEG(follower, tmp_path):
+    x = tensor(1, 2, 4, 4)
+    y = op.Sign(op.Transpose(x, i32([0, 2, 3, 1])))
+    z = op.FullyConnected(x, op.Const(weights(3, 4).array.astype("int8")), keep_num_dims=True)
+    circleopt.save(model(x, [follower(y), op.Relu(z)]), path := tmp_path / "model.tflite")
+    problems = json.loads(cli("check", path, "--target", "tflite-micro", "--json")[1])["problems"]
+    assert {p["op"]: p["fixable"] for p in problems} == {"SIGN": False, "FULLY_CONNECTED": False}
+
+
+def test_optimizing_says_what_still_will_not_run(path, tmp_path):
+    status, out, _ = cli(path, tmp_path / "out.tflite", "--target", "tflite-micro")
+    result = circleopt.load(tmp_path / "out.tflite")
+    index = [node.code for node in result.main.operators()].index("SIGN")
+    assert status == 0 and "Gelu" not in op_counts(result)
+    assert out.splitlines()[-4:] == [
+        "1 operator still won't run on tflite-micro:",
+        "  1 x SIGN",
+        "    - the target has no SIGN operator",
+        f"      at operator {index}",
+    ]
+
+
+def test_partition_summary(path, tmp_path):
+    arguments = path, tmp_path / "out.tflite", "--target", "tflite-micro", "--partition"
+    assert "2 regions for tflite-micro: 100.0% of the MACs, 104 bytes cross" in cli(*arguments)[1]
+    summary = json.loads(cli(*arguments, "--json")[1])["target"]
+    assert [(r["macs"], r["input_bytes"], r["output_bytes"]) for r in summary["regions"]] == [
+        (24, 32, 24),
+        (0, 24, 24),
+    ]
+
+
+def test_unknown_target_NEG(path, tmp_path):
+    for arguments in (("check", path), (path, tmp_path / "out.tflite")):
+        status, _, err = cli(*arguments, "--target", "ethos")
+        assert status == 2 and "litert-gpu" in err
+    assert not (tmp_path / "out.tflite").exists()
