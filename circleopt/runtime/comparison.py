@@ -48,6 +48,7 @@ def compare(expected: Array, actual: Array, step: float = 0) -> Difference:
         tolerance = 0.0
     else:
         wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        want, got = _unclamped(want), _unclamped(got)
         finite = np.isfinite(want) & np.isfinite(got)
         special = ~finite & (want != got) & ~(np.isnan(want) & np.isnan(got))
         if special.any():
@@ -72,14 +73,23 @@ def _fault(wrong: Array, want: Array, got: Array, shape: tuple[int, ...]) -> str
     return f"{np.count_nonzero(wrong)} of {wrong.size} values differ;{place} A gives {a}, B {b}"
 
 
+def _unclamped(values: Array) -> Array:
+    """Kernels that can clamp give the largest float for infinity; it must not set the scale."""
+    if values.dtype != np.float32:
+        return values
+    largest = np.abs(values) == np.finfo(np.float32).max
+    return np.where(largest, np.copysign(np.float32("inf"), values), values)
+
+
 def _as_bytes(strings: Array) -> Array:
     return np.array([s.encode() if isinstance(s, str) else s for s in strings.tolist()], object)
 
 
-def rounding_steps(graph: Graph) -> dict[Node, float]:
+def rounding_steps(graph: Graph, simulated: bool = False) -> dict[Node, float]:
     """For each tensor that holds computed floats after rounding, the size of one step of it.
 
-    What is rounded straight from an input or a constant has no excuse to move.
+    What is rounded straight from an input or a constant has no excuse to move. `simulated` says
+    that one side does quantized arithmetic in floats, as ONNX does.
     """
     computed: set[Node | None] = set()
     steps: dict[Node, float] = {}
@@ -93,7 +103,7 @@ def rounding_steps(graph: Graph) -> dict[Node, float]:
             steps[node] = max(quantization.scales, default=0)
         elif inherited and (carries or node.type.quantization or isinstance(node, op.Cast)):
             steps[node] = inherited
-        elif inexact and _rounds(node):
+        elif (inexact and _rounds(node)) or (simulated and node.code and node.type.quantization):
             steps[node] = 1
         computes = node.code and not carries and not isinstance(node, op.Dequantize | op.Cast)
         if inexact if carries else (computes or inexact) and _gives_floats(node):

@@ -112,8 +112,13 @@ def _invoke(interpreter: Any, call: Call) -> list[Array]:
     for port, array in ports:
         interpreter.set_tensor(port["index"], array)
     interpreter.invoke()
-    outputs = interpreter.get_output_details()
-    return [np.asarray(interpreter.get_tensor(port["index"])) for port in outputs]
+    return [
+        # LiteRT refuses to hand over an empty tensor.
+        np.empty(port["shape"], port["dtype"])
+        if 0 in port["shape"]
+        else np.asarray(interpreter.get_tensor(port["index"]))
+        for port in interpreter.get_output_details()
+    ]
 
 
 def _as_text(array: Array) -> Array:

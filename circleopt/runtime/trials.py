@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _PROGRAMS = (
     (Style.TAME, Style.TAME),
     (Style.ZERO, Style.ZERO),
 )
+_ENOUGH_VALUES, _MOST_ROUNDS = 64, 8  # a few numbers could miss a sign or a clamp by chance
 _MOST_REFUSALS = 8  # of sizes that inference has nothing against
 
 
@@ -74,10 +76,12 @@ def _first_accepted(
     twins = dict(zip(entry.graph.inputs, graph.inputs, strict=True))
     ports = [(twins[node], shape) for (_, node), shape in zip(entry.inputs, shapes, strict=True)]
     has_integers = any(n.type.dtype.is_integer and not n.type.quantization for n, _ in ports)
+    largest = max((math.prod(shape) for shape in shapes), default=_ENOUGH_VALUES)
+    rounds = min(-(-_ENOUGH_VALUES // max(largest, 1)), _MOST_ROUNDS)
     refusals = []
     for styles in _PROGRAMS if has_integers else _PROGRAMS[:1]:
         random = np.random.default_rng(0)
-        inputs = [[make_input(*port, style, random) for port in ports] for style in styles]
+        inputs = [[make_input(*port, style, random) for port in ports] for style in styles * rounds]
         try:
             return Trial(inputs, stage.run(model, list(map(entry.call, inputs))), sizes)
         except RunError as error:

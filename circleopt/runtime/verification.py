@@ -114,7 +114,8 @@ class Reference:
         return trials
 
     def _replay(self, other: Model, twins: dict[str | None, Entry]) -> tuple[OutputCheck, ...]:
-        steps = {entry.signature: rounding_steps(entry.graph) for entry in self._entries}
+        simulated = not (self.model.module and other.module)
+        steps = {entry.signature: rounding_steps(entry.graph, simulated) for entry in self._entries}
         worst: dict[tuple[str | None, int], tuple[tuple[bool, float], OutputCheck]] = {}
         for session in self.sessions:
             calls = [twins[step.entry.signature].call(step.inputs) for step in session]
