@@ -133,7 +133,7 @@ def mutants(count: int, seed: int) -> Iterator[str]:
 
 def main(count: int = 50_000, seed: int = 0) -> int:
     outcomes: Counter[str] = Counter()
-    slowest = 0.0
+    slowest = 0.0, 0
     for number, source in enumerate(mutants(count, seed)):
         start = time.process_time()
         try:
@@ -144,10 +144,10 @@ def main(count: int = 50_000, seed: int = 0) -> int:
             if place not in outcomes:
                 print(f"--- mutant {number}\n{source!a}\n{traceback.format_exc(-4)}")
             outcomes[place] += 1
-        slowest = max(slowest, time.process_time() - start)
+        slowest = max(slowest, (time.process_time() - start, number))
     for name, times in outcomes.most_common():
         print(f"{times:7} {name}")
-    print(f"the slowest took {slowest:.2f} s of CPU")
+    print(f"the slowest, number {slowest[1]}, took {slowest[0]:.2f} s of CPU")
     return any(name.startswith("FAILED") for name in outcomes)
 
 

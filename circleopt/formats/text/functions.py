@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
+from circleopt.equality import same_value
 from circleopt.formats.text import storage
 from circleopt.formats.text.calls import NODE_BYTES, Call, Callee, Value
 from circleopt.formats.text.expressions import Expressions, take_label
@@ -200,9 +201,9 @@ class FunctionParser(Expressions):
 
     def _fitting(self, value: Value, declared: Declared | None, token: int) -> Node:
         node = self.tensor(value, token, declared.type if declared else None)
+        own = node.type.quantization
         if declared and not (
-            node.type.fits(declared.type)
-            and declared.type.quantization in (None, node.type.quantization)
+            node.type.fits(declared.type) and same_value(declared.type.quantization or own, own)
         ):
             message = f"type mismatch: the value is {node.type}, but is declared as {declared.type}"
             raise self.tokens.error(message, declared.token)
