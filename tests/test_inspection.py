@@ -6,7 +6,7 @@ import circleopt
 from circleopt import Signature
 from circleopt import nodes as op
 from circleopt.nodes import Padding, i32
-from circleopt.report.inspection import activation_memory, byte_text, inspect, macs
+from circleopt.report.inspection import activation_memory, byte_text, inspect, macs, schedule
 from tests.support import cli, model, shared_models, tensor, weights
 
 WINDOW = {"padding": Padding.SAME, "stride_h": 2, "stride_w": 2}
@@ -47,6 +47,15 @@ def test_a_tensor_lives_from_its_operator_to_its_last_reader():
     total = op.Sum(op.Mul(doubled, weights(20)), i32([0]))
     graph = model(x, [op.Add(total, x), total]).main
     assert activation_memory(graph) == [40 + 80, 40 + 160, 40 + 80 + 4, 40 + 4 + 40]
+
+
+def test_a_callee_runs_on_top_of_what_its_caller_holds():
+    inner, x, held = tensor(10), tensor(10), tensor(100, name="held")
+    callee = model(inner, op.Sum(op.Tile(inner, i32([5])), i32([0]))).main
+    call = op.If(op.Const([True]), [x], then_subgraph=callee, else_subgraph=callee)
+    module = model([x, held], [call.results[0], held])
+    assert list(schedule(module.main).values()) == [400 + 44, 400 + 240, 400 + 204]
+    assert inspect(module).peak_activation_bytes == 640
 
 
 def test_json():

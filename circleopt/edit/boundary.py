@@ -87,7 +87,10 @@ def set_io_layout(
     changed = False
     for graph in entry_graphs(module):
         ports = (*(graph.inputs if inputs else ()), *(graph.outputs if outputs else ()))
-        chosen = [n for n in ports if _type_of(n).rank == 4 and not _is_channel_last(n)]
+        found = {node: _is_channel_last(node) for node in ports if _type_of(node).rank == 4}
+        chosen = [node for node, last in found.items() if not last]
+        if unclear := [repr(node.name) for node in chosen if found[node] is None]:
+            warn(f"no operator shows the layout of {', '.join(unclear)}; taken to be NCHW")
         if not chosen:
             continue
         vacate(graph, {node.name for node in chosen})
@@ -120,8 +123,8 @@ def _channel_last(graph: Graph, port: Node) -> Node:
     return heir
 
 
-def _is_channel_last(port: Node) -> bool:
-    """Whether the nearest operator that knows of channels takes them from the port's last axis."""
+def _is_channel_last(port: Node) -> bool | None:
+    """Whether the port's last axis is the channels of the nearest operator that has any."""
     backward = isinstance(port, Output)
     reached, seen = [(port, 3)], {port}
     for node, axis in reached:
@@ -135,7 +138,7 @@ def _is_channel_last(port: Node) -> bool:
             if other and other not in seen and other.results[:1] and _rank(other) == 4:
                 seen.add(other)
                 reached.append((other, axis))
-    return False
+    return None
 
 
 def _rank(node: Node) -> int | None:

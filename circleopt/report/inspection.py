@@ -90,6 +90,24 @@ def activation_memory(graph: Graph) -> list[int]:
     return list(accumulate(changes[:-1]))
 
 
+def schedule(graph: Graph) -> dict[Node, int]:
+    """`activation_memory` by operator, with each callee's operators after its first call."""
+    steps: dict[Node, int] = {}
+    seen = {graph}
+    stack = list(zip(graph.operators(), activation_memory(graph), strict=True))[::-1]
+    while stack:
+        node, alive = stack.pop()
+        steps[node] = alive
+        for callee in reversed(node.subgraphs):
+            if callee not in seen:
+                seen.add(callee)
+                passed = {x for x in (*node.operands, *node.results) if x and not _is_weight(x)}
+                outside = alive - sum(x.type.byte_count() for x in passed)
+                inside = zip(callee.operators(), activation_memory(callee), strict=True)
+                stack += [(inner, outside + size) for inner, size in inside][::-1]
+    return steps
+
+
 def op_name(node: Node) -> str:
     """An operator's name in the schema, with what tells custom ones apart."""
     match node:
@@ -169,7 +187,7 @@ class Inspection(NamedTuple):
     macs: int
     """With each subgraph run once."""
     peak_activation_bytes: int
-    """Of the subgraph that needs most."""
+    """Of the entry point that needs most."""
     dynamic_tensors: int
     subgraphs: list[Subgraph]
     metadata: dict[str, int]
@@ -191,6 +209,7 @@ def _plain(value: Any) -> Any:
 def inspect(module: Module) -> Inspection:
     """The interface, operators, weights and costs of a model."""
     module.gather_graphs()
+    entries = {module.main, *(signature.graph for signature in module.signatures)}
     subgraphs = [Subgraph.of(graph) for graph in module.graphs]
     nodes = [node for graph in module.graphs for node in graph.nodes]
     stored = {n.data: n.type.dtype for n in nodes if isinstance(n, op.Const | op.Encoded)}
@@ -217,7 +236,7 @@ def inspect(module: Module) -> Inspection:
         weights=dict(weights.most_common()),
         weight_bytes=weights.total(),
         macs=sum(graph.macs for graph in subgraphs),
-        peak_activation_bytes=max(graph.peak_activation_bytes for graph in subgraphs),
+        peak_activation_bytes=max((n for g in entries for n in schedule(g).values()), default=0),
         dynamic_tensors=sum(node.type.static_shape is None for node in tensors),
         subgraphs=subgraphs,
         metadata={entry.name: entry.data.size for entry in module.metadata},

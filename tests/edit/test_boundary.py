@@ -110,9 +110,10 @@ def test_a_model_that_is_channel_last_stays_whatever_its_sizes():
     assert to_bytes(module) == once
 
 
-def test_an_output_that_is_an_input():
+def test_ports_of_unknown_layout_are_taken_for_nchw():
     x = tensor(1, 2, 3, 4)
-    assert_channel_last(model(x, [x, op.Neg(x, name="y")]))
+    with pytest.warns(CircleOptWarning, match="layout of 'x', 'x', 'y'"):
+        assert_channel_last(model(x, [x, op.Neg(x, name="y")]))
 
 
 @pytest.mark.parametrize(

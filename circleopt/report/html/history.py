@@ -35,6 +35,7 @@ class History(PhaseListener):
         self._originals = dict(zip(_operators(self.before), _operators(module), strict=True))
         self._alive = set(self._originals.values())
         self._ends: dict[Node, Fate] = {}  # of each operator that is gone, also a short-lived one
+        self.passes: dict[str, Pass] = {}
         self._journal: list[Node] = []
         self._listening = ExitStack()
 
@@ -45,6 +46,7 @@ class History(PhaseListener):
         self._listening.close()
 
     def changed(self, current: Pass, node: Node | None) -> None:
+        self.passes[current.name] = current
         touched = [each for each in dict.fromkeys(self._journal) if each.code]
         self._journal.clear()
         gone = [each for each in touched if each.graph is None and each in self._alive]

@@ -16,7 +16,8 @@ from typing import NamedTuple
 BOX_COLUMNS = 19
 """The width of a box and the gap beside it; an edge takes one column."""
 
-_MARGIN = 3  # columns for edges to the left of the longest path
+_GUTTER = 2  # columns kept for edges between boxes
+_MARGIN = 3  # and to the left of the longest path
 
 
 class Placement(NamedTuple):
@@ -77,7 +78,7 @@ class _Grid:
         taken, block = reduce(or_, self.taken[layers.start : layers.stop]), (1 << width) - 1
         column = next(
             column
-            for distance in count(step=width)
+            for distance in count(step=width + _GUTTER if width > 1 else 1)
             for column in (near - distance, near + distance)
             if column >= 0 and not taken >> column & block
         )

@@ -11,12 +11,12 @@ from circleopt import __version__
 from circleopt.module import Module
 from circleopt.nodes import Const, Node, Transpose
 from circleopt.passes.layout.explain import forcing_ops
-from circleopt.passes.registry import ENTRIES
+from circleopt.phase import Pass
 from circleopt.report.html.charts import bars, memory_chart, ribbon
 from circleopt.report.html.drawing import Drawing, kind, tensor_name
 from circleopt.report.html.history import Fate, History
 from circleopt.report.html.markup import Content, Markup, left_out, note, shortened, table, tag
-from circleopt.report.inspection import activation_memory, byte_text, count_text, inspect
+from circleopt.report.inspection import byte_text, count_text, inspect, schedule
 from circleopt.report.summary import Figures, Summary, transposed_bytes
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def render(history: History, summary: Summary, title: str = "Optimization report
         "Target": None if summary.target is None else _target(summary.target),
         "Graph": _graphs(before, after, drawing),
         "Operators": _histogram(before, after),
-        "Passes": _passes(summary, fates),
+        "Passes": _passes(summary, history.passes, fates),
         "Activation memory": _memory(before, after, drawing),
         "Remaining Transposes": _transposes(after, drawing),
     }
@@ -129,13 +129,13 @@ def _histogram(before: Module, after: Module) -> Markup:
     return table(["Operator", "#Before", "#After", ""], rows)
 
 
-def _passes(summary: Summary, fates: Mapping[Node, Fate]) -> Markup:
+def _passes(summary: Summary, passes: Mapping[str, Pass], fates: Mapping[Node, Fate]) -> Markup:
     if not summary.passes:
         return note("No pass changed anything.")
     ended = Counter((fate.by, fate.outcome) for fate in fates.values())
     rows = []
     for name, changes in summary.passes.items():
-        doc = ENTRIES[name].implementation.__doc__ if name in ENTRIES else None
+        doc = passes[name].__doc__ if name in passes else None
         counts = [changes, ended[name, "fused"], ended[name, "removed"]]
         purpose = (doc or "").strip().partition("\n")[0]
         rows.append([tag("code", name), *(f"{n:,}" if n else "" for n in counts), purpose])
@@ -143,17 +143,15 @@ def _passes(summary: Summary, fates: Mapping[Node, Fate]) -> Markup:
 
 
 def _memory(before: Module, after: Module, drawing: Drawing) -> Iterator[Content]:
-    old, new = activation_memory(before.main), activation_memory(after.main)
+    old, new = schedule(before.main), schedule(after.main)
     yield _key("before", "after")
-    yield memory_chart(old, new)
-    peak = new and after.main.operators()[new.index(max(new))]
-    yield note(
-        [f"The peak of {byte_text(max(new))} is now at ", _named(peak, drawing), ". "]
-        if peak
-        else "",
-        "These are the bytes of the main graph's tensors that are alive as each operator runs, "
-        "with a dynamic axis counted as 1.",
-    )
+    yield memory_chart(list(old.values()), list(new.values()))
+    if peak := max(new, key=new.__getitem__, default=None):
+        yield note(
+            *(f"The peak of {byte_text(new[peak])} is now at ", _named(peak, drawing), ". "),
+            "These are the bytes of the tensors that are alive as each operator of the main "
+            "graph and its callees runs, with a dynamic axis counted as 1.",
+        )
 
 
 def _named(node: Node, drawing: Drawing) -> Markup:
