@@ -279,3 +279,9 @@ STAYS_BEFORE = {
 def test_step_stays_before_NEG(case):
     x = image()
     assert_declines(model(x, STAYS_BEFORE[case](x)), FORWARD)
+
+
+def test_step_ahead_of_a_layer_that_rounds_NEG():
+    x = image()
+    y = op.FullyConnected(op.Mul(conv(x), weights(4)), per_channel_weights())
+    assert_declines(model(x, y), BACKWARD)

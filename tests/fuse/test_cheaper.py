@@ -36,6 +36,10 @@ def spread(x, taps, sizes, stride=2, **options):
     )
 
 
+def column(x):
+    return op.Reshape(x, i32([1, -1, 1, 32]))
+
+
 def doubled(x, cls=op.ResizeNearestNeighbor, **options):
     return cls(x, i32([40, 48]), **options)
 
@@ -53,9 +57,14 @@ NARROW, WIDE, GROUPED = (
 )
 SUBPIXEL, UPSAMPLED = "replace_transpose_conv_with_subpixel", "fuse_upsampling_with_conv"
 
+TURN = ["turn_column_image", "remove_redundant_reshape", "remove_unnecessary_reshape"]
+
 REWRITES = [
-    (NARROW, lambda x: full(x, 3, 5, 4, **RELU), 3),
+    (NARROW, lambda x: full(x, 3, 4, 5, **RELU), 3),
     (NARROW, lambda x: full(x, 2, dilation_h_factor=2, dilation_w_factor=3, **VALID), 3),
+    (NARROW, lambda x: full(x, 1, dilation_w_factor=2), 3),
+    (TURN, lambda x: wide(column(x), 6, 1, stride_h=2, **RELU), 3),
+    (TURN, lambda x: full(wide(column(x), 5, 1, dilation_h_factor=2), 8, 3, 1), 4),
     (WIDE, lambda x: wide(x, **RELU), 5),
     (WIDE, lambda x: wide(x, 1, 31, dilation_w_factor=2), 3),
     (WIDE, lambda x: wide(x, 4, 7), 3),
@@ -84,6 +93,8 @@ def test_cheaper_form(name, build, left):
 
 STAYS = [
     (NARROW, lambda x: full(x, 8)),
+    (NARROW, lambda x: full(x, 3, 5, 4)),
+    ("turn_column_image", lambda x: wide(x, 7, 1)),
     (NARROW, lambda x: full(x, 3, stride_w=2)),
     (NARROW, lambda x: full(x, 2, 5, 5, 16)),
     (WIDE, lambda x: wide(x, 5, 5)),

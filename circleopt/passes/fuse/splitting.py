@@ -8,7 +8,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Node, Padding, i32
-from circleopt.passes.build import permuted_constant
+from circleopt.passes.build import permuted_constant, reshape
 from circleopt.passes.fuse.affine import f32
 from circleopt.passes.fuse.backward import with_activation_of
 from circleopt.passes.fuse.weights import bias_of, float_weights, is_costly, is_grouped
@@ -27,30 +27,37 @@ def _has_unit_strides(n: op.Conv2D | op.DepthwiseConv2D) -> bool:
 @rewrite(op.Conv2D)
 def split_narrow_convolution(n: op.Conv2D) -> Node | None:
     """Give each filter column of a convolution with few outputs a channel, then add them up."""
-    if (taps := float_weights(n)) is None or not _has_unit_strides(n):
+    if (n.filter.type.static_shape or [0])[0] > _NARROW or (taps := float_weights(n)) is None:
         return None
     outputs, height, width, inputs = taps.shape
-    if outputs > _NARROW or min(height, width) < 3 or height * inputs < 64:
+    if min(height, width) < 3 or height * inputs < 64 or width % 2 == 0:
         return None
-    if is_grouped(n) or not is_costly(n):
+    if not _has_unit_strides(n) or is_grouped(n) or not is_costly(n):
         return None
-    channels = width * outputs
-    # Only the last step adds the bias, so the second may pad with zeros as the whole did.
-    columns = n.with_fields(
-        filter=f32(taps.array.transpose(2, 0, 1, 3).reshape(channels, height, 1, inputs)),
-        bias=f32(np.zeros(channels)),
+    match n.type.shape, n.x.type.shape:
+        case [batch, rows, _, _], [_, _, int(columns), _]:
+            row_shape = batch, rows, columns * width, outputs
+        case _:
+            return None
+    # Only the last step adds the bias, so it may pad with zeros as the whole did.
+    partial = n.with_fields(
+        filter=f32(taps.array.transpose(2, 0, 1, 3).reshape(-1, height, 1, inputs)),
+        bias=f32(np.zeros(width * outputs)),
         fused_activation_function=Act.NONE,
         dilation_w_factor=1,
     )
-    aligned = op.DepthwiseConv2D(
-        columns,
-        f32(np.repeat(np.eye(width), outputs, axis=1)[None, None]),
-        f32(np.zeros(channels)),
+    if (spread := reshape(partial, row_shape)) is None:
+        return None
+    # Laid out along the row, the next term of a sum is one pixel and one filter column further.
+    return op.DepthwiseConv2D(
+        spread,
+        f32(np.ones((1, 1, width, outputs))),
+        n.bias,
         padding=n.padding,
-        dilation_w_factor=n.dilation_w_factor,
+        stride_w=width,
+        dilation_w_factor=width * n.dilation_w_factor + 1,
+        fused_activation_function=n.fused_activation_function,
     )
-    adder = f32(np.tile(np.eye(outputs), width)[:, None, None])
-    return with_activation_of(n, op.Conv2D(aligned, adder, n.bias))
 
 
 @rewrite(op.DepthwiseConv2D)
@@ -113,3 +120,27 @@ def split_grouped_convolution(n: op.Conv2D) -> Node | None:
 
     xs = op.Split(i32(3), n.x, num_splits=groups).results
     return op.Concatenation([part(x, index * share) for index, x in enumerate(xs)], axis=3)
+
+
+@rewrite(op.Conv2D, op.DepthwiseConv2D)
+def turn_column_image(n: op.Conv2D | op.DepthwiseConv2D) -> Node | None:
+    """Convolve a sequence as one row, not as one column: depthwise kernels work row by row."""
+    match n.x.type.shape, n.filter:
+        case [batch, length, 1, depth], Const(shape=[outputs, count, 1, inputs]) if length != 1:
+            row = batch, 1, length, depth
+        case _:
+            return None
+    # Other layers follow a turned one, so that the Reshapes between them cancel.
+    follows = isinstance(n.x, op.View) and n.x.x.type.shape == row
+    gains = isinstance(n, op.DepthwiseConv2D) and count > 1 and is_costly(n, _LEAST_DEPTHWISE_WORK)
+    if not (follows or gains) or not (taps := float_weights(n)) or not (x := reshape(n.x, row)):
+        return None
+    turned = n.with_fields(
+        x=x,
+        filter=taps.with_fields(type=taps.type.with_shape((outputs, 1, count, inputs))),
+        stride_h=1,
+        stride_w=n.stride_h,
+        dilation_h_factor=1,
+        dilation_w_factor=n.dilation_h_factor,
+    )
+    return reshape(turned, n.type.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -191,12 +191,25 @@ def _per_input(n: Layer, values: Array) -> Array | None:
     return None if shape[-1] % values.size else np.tile(values, shape[-1] // values.size)
 
 
-def float_weights(n: Layer) -> Const | None:
-    """The layer's weights, if they are a float32 constant that a rewrite may rearrange."""
+def movable_shape(n: Layer) -> tuple[int, ...] | None:
+    """The shape of the layer's weights, if they are floats that may be `rearranged`."""
+    stored = float_constant(weights_of(n))
+    return stored.shape if stored and is_plain(n) and can_copy(weights_of(n)) else None
+
+
+def rearranged(n: Layer, shape: Sequence[int], move: Callable[[Array], Array]) -> Node:
+    """Weights that hold some of the layer's, as `move` picks them, in the same element type."""
     weights = weights_of(n)
-    if not isinstance(weights, Const) or weights.type.dtype is not DType.FLOAT32:
-        return None
-    return weights if is_plain(n) and can_copy(weights) else None
+    stored = float_constant(weights)
+    assert stored is not None
+    moved = Const.computed(stored.type.with_shape(shape), lambda: move(stored.array), stored.name)
+    return moved if stored is weights else op.Dequantize(moved)
+
+
+def float_weights(n: Layer) -> Const | None:
+    """The layer's weights, if they are a float32 constant that a rewrite may compute with."""
+    weights = weights_of(n)
+    return weights if isinstance(weights, Const) and movable_shape(n) else None
 
 
 def is_costly(n: Layer, least: int = _LEAST_WORK) -> bool:

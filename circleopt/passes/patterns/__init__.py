@@ -1,26 +1,27 @@
 """Passes that make one operator of several, or several of one."""
 
 from circleopt.passes.entry import Entry
+from circleopt.passes.fuse.rounding import inexact
 from circleopt.passes.patterns import activations, decompose, leaks, norms, powers, recurrent
 
 # Larger patterns come before the rewrites that would take their parts.
 ENTRIES: list[Entry] = [
-    Entry(activations.fuse_hardswish),
-    Entry(activations.fuse_gelu),
-    Entry(activations.replace_with_fc_gelu_fc),
+    inexact(activations.fuse_hardswish),
+    inexact(activations.fuse_gelu),
+    inexact(activations.replace_with_fc_gelu_fc),
     Entry(leaks.fuse_leaky_relu),
     Entry(leaks.fuse_prelu),
     Entry(activations.fuse_clamps),
-    Entry(norms.fuse_softmax),
-    Entry(norms.fuse_l2_norm),
-    Entry(norms.fuse_instnorm),
-    Entry(norms.fuse_rmsnorm),
+    inexact(norms.fuse_softmax),
+    inexact(norms.fuse_l2_norm),
+    inexact(norms.fuse_instnorm),
+    inexact(norms.fuse_rmsnorm),
     Entry(norms.fuse_rope_of_one_position),
-    Entry(norms.factor_normalization),
-    Entry(powers.fuse_rsqrt),
-    Entry(powers.transform_sqrt_div_to_rsqrt_mul),
-    Entry(powers.fuse_mul_with_div),
-    Entry(powers.replace_div_with_mul),
+    inexact(norms.factor_normalization),
+    inexact(powers.fuse_rsqrt),
+    inexact(powers.transform_sqrt_div_to_rsqrt_mul),
+    inexact(powers.fuse_mul_with_div),
+    inexact(powers.replace_div_with_mul),
     Entry(powers.replace_power_with_mul),
     Entry(activations.transform_min_max_to_relu6, default=False),
     Entry(activations.transform_min_relu_to_relu6, default=False),

@@ -34,6 +34,7 @@ from circleopt.shape_infer.slicing import strided_slice_steps
 from circleopt.types import DType, Shape
 from circleopt.types.dtype import Array
 
+_LARGEST_L2_BYTES = 4096  # XNNPACK lacks the operator, and runs the parts of larger ones faster
 _L2_EPSILON = 1e-6  # the kernel divides by max(norm, this)
 
 
@@ -66,6 +67,8 @@ def fuse_softmax(n: Node) -> Node | None:
 @rewrite(*PRODUCTS)
 def fuse_l2_norm(n: Node) -> Node | None:
     """Turn x over its rows' norm into an L2Normalization, if the epsilon is the kernel's."""
+    if n.type.byte_count() > _LARGEST_L2_BYTES:
+        return None
     for power in (-0.5, -1):
         for x, floored, constant in _quotients(n, power):
             if not isinstance(floored, op.Maximum) or not (found := beside_number(floored)):
