@@ -3,6 +3,7 @@ import json
 import pytest
 
 import circleopt
+from circleopt import Quantization, Type
 from circleopt import nodes as op
 from circleopt.nodes import i32
 from tests.support import cli, model, op_counts, tensor, weights
@@ -51,7 +52,8 @@ def test_check_passes_a_model_that_the_target_runs(path):
 def test_operator_that_is_only_remade_does_not_count_as_fixed_NEG(follower, tmp_path):
     x = tensor(1, 2, 4, 4)
     y = op.Sign(op.Transpose(x, i32([0, 2, 3, 1])))
-    z = op.FullyConnected(x, op.Const(weights(3, 4).array.astype("int8")), keep_num_dims=True)
+    stored = op.Const(weights(3, 4).array, type=Type("i8", None, Quantization(0.5)))
+    z = op.FullyConnected(x, stored, keep_num_dims=True)
     circleopt.save(model(x, [follower(y), op.Relu(z)]), path := tmp_path / "model.tflite")
     problems = json.loads(cli("check", path, "--target", "tflite-micro", "--json")[1])["problems"]
     assert {p["op"]: p["fixable"] for p in problems} == {"SIGN": False, "FULLY_CONNECTED": False}

@@ -233,7 +233,7 @@ def test_a_target_built_on_another():
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (lambda: find_target("ethos-u56"), "did you mean 'ethos-u55'"),
+        (lambda: find_target("litert_gpu"), "did you mean 'litert-gpu'"),
         (lambda: Target("", {}), "needs a name"),
         (lambda: Target("t", {"CONV_2D": []}), "no node class"),
         (lambda: Target("t", {op.Relu: print}), "a list of functions"),
