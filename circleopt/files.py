@@ -85,6 +85,8 @@ def _opened(source: Path | bytes) -> Iterator[tuple[memoryview, str | None]]:
         yield memoryview(bytes(source)), None
     else:
         with blaming(source):
+            if stat.S_ISCHR(os.stat(source).st_mode):  # which may never end
+                raise ModelError("a device, not a file")
             yield map_file(source), os.fspath(source)
 
 

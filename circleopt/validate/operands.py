@@ -41,6 +41,10 @@ def operator_faults(node: Node) -> Iterator[Fault]:
             unread = isinstance(node, op.Reshape) and node.new_shape is not None
             if not operand.type.dtype.is_integer and not unread:
                 yield wrong("index type", f"its {name} is {operand.type}, but must hold integers")
+    if (table := node.extras.get("options", {}).get("table")) not in (None, node.options_table):
+        yield odd(f"it has {table}, which runtimes ignore")
+    if (version := node.extras.get("version", 1)) < 1:
+        yield wrong("version", f"its version is {version}, and versions start at 1")
     activation = getattr(node, "fused_activation_function", Act.NONE)
     if (
         activation is not Act.NONE
@@ -115,6 +119,19 @@ def _transpose(n: op.Transpose) -> Iterator[Fault]:
         if perm and sorted(i + len(perm) * (i < 0) for i in perm) != list(range(len(perm))):
             yield fatal(f"perm {list(perm)} does not reorder {len(perm)} axes")
     yield from _movement(n)
+
+
+@_rule(op.Pack)
+def _pack(n: op.Pack) -> Iterator[Fault]:
+    if (count := n.extras.get("options", {}).get("values_count", len(n.xs))) != len(n.xs):
+        yield wrong("values_count", f"it has {len(n.xs)} inputs, but a values_count of {count}")
+    yield from _movement(n)
+
+
+@_rule(op.Custom)
+def _custom(n: op.Custom) -> Iterator[Fault]:
+    if not n.custom_code:
+        yield wrong("custom code", "it has no custom code to say which operator it is")
 
 
 @_rule(op.Gather)

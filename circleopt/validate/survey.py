@@ -134,6 +134,8 @@ def _node_faults(graph: Graph) -> list[tuple[Node, Fault]]:
                 faults = _operator_faults(node, declared)
             elif isinstance(node, Leaf):
                 faults = list(tensor_faults(node))
+            elif isinstance(node, Output) and _has_no_source(node.x):
+                faults = [wrong("no source", "it is an output, but nothing writes it")]
             elif isinstance(node, Output) and node.type != declared.get(node.x, [node.x.type])[0]:
                 faults = list(_mismatch(node, node.x.type))
             else:
@@ -144,6 +146,11 @@ def _node_faults(graph: Graph) -> list[tuple[Node, Fault]]:
         for node, (type, content) in declared.items():
             vars(node).update(type=type, content=content)
     return found
+
+
+def _has_no_source(node: Node) -> bool:
+    """A custom operator may write to what it is given."""
+    return isinstance(node, op.Scratch) and not any(isinstance(u, op.Foreign) for u in node.users)
 
 
 def _operator_faults(node: Node, declared: dict[Node, tuple[Type, object]]) -> list[Fault]:

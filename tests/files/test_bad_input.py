@@ -18,7 +18,7 @@ from circleopt import files
 from circleopt.formats.flatbuffer import writer
 from tests.files.bindings import Draft, small
 from tests.files.test_check import bad_perm, change, operator, short_buffer, stale_shape
-from tests.files.test_round_trip import with_tail
+from tests.files.test_round_trip import with_labels, with_tail
 from tests.support import cli, to_bytes
 from tools import fuzz_files
 
@@ -101,6 +101,10 @@ NO_MODELS = {
     "half": ("truncated", lambda: GOOD[: len(GOOD) // 2]),
     "cut weights": ("truncated", lambda: to_bytes(circleopt.load(GOOD))[:-1]),
     "cut offset buffer": ("truncated", cut_offset_buffer),
+    "cut labels": (
+        "truncated",
+        lambda: with_labels(spoiled(lambda d: d.metadata("TFLITE_METADATA", b"about")))[:-40],
+    ),
     "lfs": ("Git LFS pointer", lambda: b"version https://git-lfs.github.com/spec/v1\nsize 9\n"),
     "html": ("HTML", lambda: b"\n\n<!DOCTYPE html>\n<html><title>Sign in</title></html>"),
     "gzip": ("gzip", lambda: gzip.compress(GOOD)),
@@ -171,6 +175,7 @@ def test_faulty_model(case, source, result):
 def test_missing_file_and_directory(tmp_path, result):
     assert_refused([tmp_path / "nothing", result], tmp_path / "nothing", "No such file")
     assert_refused([tmp_path, result], tmp_path, "directory")
+    assert_refused([os.devnull, result], os.devnull, "a device")
     assert_refused(["check", tmp_path], tmp_path, "directory")
 
 

@@ -92,6 +92,12 @@ FAULTS = {
         "s", [1], "string", buffer=d.buffer(bytes(16))
     ),
     'tensor "sparse": its sparsity does not describe f32[2, 2]': bad_sparse,
+    'tensor "z": it is an output, but nothing writes it': lambda d: d.output("z", [1]),
+    f"{ADD}: its version is 0": lambda d: change(d.model.operatorCodes[1], version=0),
+    "it has no custom code": lambda d: d.op("CUSTOM", [0], []),
+    "it has 2 inputs, but a values_count of 3": lambda d: d.op(
+        "PACK", [3, 3], [d.output("z", [2, 3])], "PackOptions", valuesCount=3
+    ),
     f"{ADD}: it has 1 inputs, and takes 2": lambda d: operator(d, 1, inputs=[2]),
     f"{ADD}: input 1 is left out": lambda d: operator(d, 1, inputs=[2, -1]),
     f"{RELU}: it has 2 outputs": lambda d: operator(d, 2, outputs=[5, d.tensor("more", [1])]),
@@ -118,7 +124,9 @@ FAULTS = {
     "signature 'go': subgraph 1 is out of range": lambda d: sign(d, subgraph=1),
     "several signatures have the key 'go'": lambda d: (sign(d, ("a", 0)), sign(d, ("a", 0))),
     "several inputs are named 'a'": lambda d: sign(d, ("a", 0), ("a", d.input("x2", [1]))),
-    "(WHILE \"last\"): it passes 1 inputs to 'body', which takes 2": lambda d: loop(d, body_inputs=2),
+    "(WHILE \"last\"): it passes 1 inputs to 'body', which takes 2": lambda d: loop(
+        d, body_inputs=2
+    ),
     '(WHILE "last"): its condition is i32[], but must be bool': lambda d: loop(d, verdict="i32"),
     "for 'body', input 0 is f32, where i32 is expected": lambda d: loop(d, dtype="i32"),
     '(WHILE "last"): subgraph 3 is out of range': lambda d: loop(d, body=3),
@@ -189,6 +197,7 @@ def test_checking_leaves_the_module_as_it_was():
 
 ODDITIES = {
     "quantized dimension 3": lambda d: quantize(d, [1], [0], 3),
+    "it has MulOptions": lambda d: d.op("NEG", [3], [d.output("z", [3])], "MulOptions"),
     "has the scale 0": lambda d: quantize(d, [0], [0]),
     "schema version is 2": lambda d: change(d.model, version=2),
     "declared as f32[]": lambda d: change(d["t"], shape=[]),

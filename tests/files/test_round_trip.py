@@ -244,6 +244,16 @@ def test_appended_zip_counts_from_the_start_of_the_file():
     assert (result[directory:][:4], result[member:][:4]) == (b"PK\1\2", b"PK\3\4")
 
 
+def test_zip_survives_padding_after_it():
+    assert saved(with_labels(small()) + bytes(7)) == saved(with_labels(small()))
+
+
+def test_zip_in_the_last_buffer_is_not_appended_NEG():
+    draft = small()
+    draft.metadata("notes", with_labels(b""))
+    assert circleopt.load(saved(draft)).archive is None
+
+
 def test_external_buffers_survive():
     draft = small()
     draft["c"].buffer, draft["c"].externalBuffer = 0, 7

@@ -13,6 +13,7 @@ from circleopt.types.blob import CHUNK_BYTES, release_mapped_pages
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
+_FEW_INTS = [struct.Struct(f"<{count}i").unpack_from for count in range(9)]  # shapes, operands
 _TWO_U16 = struct.Struct("<HH").unpack_from
 
 
@@ -22,13 +23,14 @@ class _Layout(NamedTuple):
     unpack: Callable[[memoryview, int], tuple[Any, ...]]
     names: list[str]
     enums: list[tuple[str, dict[int, Any]]]
-    references: list[tuple[str, int, Field, int]]  # with the offset of a union's tag
+    references: list[tuple[str, int, str, Field, int]]  # with the offset of a union's tag
 
 
 class Decoder:
     """A record has the fields that its table stores; byte vectors are views into `data`."""
 
     def __init__(self, data: memoryview, dialect: Dialect, drop_unknown_fields: bool) -> None:
+        self.end = 0  # of the last vector, or a little before
         self._data = data
         self._dialect = dialect
         self._drop_unknown = drop_unknown_fields
@@ -51,17 +53,22 @@ class Decoder:
         data = self._data
         vtable = position - _I32(data, position)[0]
         layout = self._layouts.get((table, vtable)) or self._layout(table, vtable)
-        record = dict(zip(layout.names, layout.unpack(data, position), strict=False))
-        for name, members in layout.enums:
+        unpack, names, enums, references = layout
+        if not names:
+            return {}
+        record = dict(zip(names, unpack(data, position)))  # noqa: B905 (a keyword is slow)
+        for name, members in enums:
             if record[name] not in members:
                 raise ModelError(f"{table}.{name} has the unknown value {record[name]}")
             record[name] = members[record[name]]
-        for name, offset, field, tag_offset in layout.references:
+        for name, offset, kind, field, tag_offset in references:
             target = position + offset + record[name]
-            if field.vector or field.kind == "string":
+            if kind == "i32" and (count := _U32(data, target)[0]) < len(_FEW_INTS):
+                record[name] = _FEW_INTS[count](data, target + 4)
+            elif field.vector or kind == "string":
                 record[name] = self._vector(field, target)
-            elif field.kind != "union":
-                record[name] = self._table(field.kind, target)
+            elif kind != "union":
+                record[name] = self._table(kind, target)
             elif member := self._member(table, field, tag_offset and data[position + tag_offset]):
                 record[name] = {"table": member, **self._table(member, target)}
             else:
@@ -80,6 +87,8 @@ class Decoder:
         start = position + 4
         if start + count > len(data):
             raise IndexError
+        if start + count > self.end:
+            self.end = start + count
         if field.name == "data":
             # Reading a length maps the pages around it, which small buffers would let pile up.
             self._passed_bytes += count
@@ -136,7 +145,7 @@ class Decoder:
                 raise ModelError(f"corrupt: the fields of a table {table} overlap")
             if field.default is None:
                 codes += f"{gap}xI"
-                references.append((field.name, offset, field, tag_offset))
+                references.append((field.name, offset, field.kind, field, tag_offset))
                 continue
             codes += f"{gap}x{'i' if narrow else STRUCT_CODES[field.kind]}"
             if field.enum:

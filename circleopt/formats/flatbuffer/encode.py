@@ -66,31 +66,33 @@ class _Encoder:
         for name, value in record.items():
             if value is None or name == "table":
                 continue
-            if (field := fields.get(name)) is None:
+            if name not in fields:
                 raise ModelError(f"{self._dialect.title} cannot hold {table}.{name}")
-            if field.default is None:  # an offset, filled in below
+            _, _, kind, _, enum, default = fields[name]
+            if default is None:  # an offset, filled in below
                 stored[name] = 0
-                if field.kind == "union":
-                    stored[name + "_type"] = self._code(field, value["table"])
-            elif value != field.default or (field.kind == "f32" and str(value) == "-0.0"):
-                stored[name] = self._code(field, value) if field.enum else value
+                if enum and kind == "union":
+                    stored[name + "_type"] = self._code(enum, value["table"])
+            elif value != default or (kind == "f32" and str(value) == "-0.0"):
+                stored[name] = self._code(enum, value) if enum else value
         layout = self._layouts.get((table, *stored)) or self._layout(table, stored)
-        if layout.wide and not len(data) & 4:
+        vtable, wide, pack, names, references = layout
+        if wide and not len(data) & 4:
             data += _PADDING[4]
         position = len(data)
         try:
-            data += layout.pack(position - layout.vtable, *[stored[n] for n in layout.names])
+            data += pack(position - vtable, *map(stored.get, names))
         except _UNFIT:
             raise ModelError(f"{table} cannot hold {stored!r:.200}") from None
-        for field, offset in layout.references:
-            value, offset = record[field.name], position + offset
-            if isinstance(value, Following):
+        for (_, name, kind, vector, _, _), offset in references:
+            value, offset = record[name], position + offset
+            if type(value) is Following:
                 self.following.append((offset, value.distance))
                 continue
-            if field.vector or field.kind == "string":
-                child = self._vector(field, value)
+            if vector or kind == "string":
+                child = self._vector(name, kind, value)
             else:
-                child = self.table(value["table"] if field.kind == "union" else field.kind, value)
+                child = self.table(value["table"] if kind == "union" else kind, value)
             _U32.pack_into(data, offset, child - offset)
         return position
 
@@ -122,14 +124,14 @@ class _Encoder:
         self._layouts[table, *stored] = layout
         return layout
 
-    def _code(self, field: Field, member: Any) -> int:
-        name = getattr(member, "name", member)
-        if (code := self._dialect.enums[field.enum or ""].get(name)) is None:
-            raise ModelError(f"{self._dialect.title} cannot hold the {field.enum} {name}")
+    def _code(self, enum: str, member: Any) -> int:
+        name = getattr(member, "_name_", member)
+        if (code := self._dialect.enums[enum].get(name)) is None:
+            raise ModelError(f"{self._dialect.title} cannot hold the {enum} {name}")
         return code
 
-    def _vector(self, field: Field, value: Any) -> int:
-        data, kind = self.data, field.kind
+    def _vector(self, name: str, kind: str, value: Any) -> int:
+        data = self.data
         position = len(data)
         try:
             if kind == "i32":
@@ -149,7 +151,7 @@ class _Encoder:
                 data += _U32.pack(len(value)) + packed + _PADDING[-len(packed) % 4]
                 return position
         except _UNFIT:
-            raise ModelError(f"{field.name} cannot be {value!r:.80}") from None
+            raise ModelError(f"{name} cannot be {value!r:.80}") from None
         start = position + 4
         data += bytes(4 + 4 * len(value))
         steps = [self.table(kind, record) - start - 4 * i for i, record in enumerate(value)]

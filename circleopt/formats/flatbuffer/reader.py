@@ -43,7 +43,8 @@ def read(
     found: list[Problem] | None = None,
 ) -> Module:
     """With a list for them in `found`, faults raise no error, and what has them is cut out."""
-    model = Decoder(data, dialect(format), drop_unknown_fields).model()
+    decoder = Decoder(data, dialect(format), drop_unknown_fields)
+    model = decoder.model()
     audit = Audit(model, dialect(format), len(data), strict=found is not None)
     if found is not None:
         found += audit.problems()
@@ -51,7 +52,13 @@ def read(
         if faults := [problem for problem in problems if not problem.warning]:
             raise ModelError.of(*faults)
         warn(f"{ModelError.of(*problems)}; sorted")
-    return _Reader(model, data, format).module()
+    module = _Reader(model, data, format).module()
+    ends = [
+        b["offset"] + b.get("size", 0) for b in model.get("buffers", ()) if b.get("offset", 0) > 1
+    ]
+    described = any(entry.name == "TFLITE_METADATA" for entry in module.metadata)
+    module.archive = tail.read_archive(data, max([decoder.end, *ends]), expected=described)
+    return module
 
 
 class _Reader:
@@ -84,7 +91,6 @@ class _Reader:
             signatures=map(self._signature, model.get("signature_defs", ())),
             metadata=[entry for entry in self.metadata if entry.name != own_metadata.NAME],
             description=model.get("description"),
-            archive=tail.read_archive(self.data, self.blobs),
         )
         named = {entry.get("buffer", 0): i for i, entry in enumerate(model.get("metadata", ()))}
         extras = {

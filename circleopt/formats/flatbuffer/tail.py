@@ -16,23 +16,25 @@ _ENTRY = struct.Struct("<4s24xHHH8xI")  # magic, three lengths, offset of the me
 _LISTED_BYTECODE = re.compile(rb"(<npu_byte_code>)(\d+\0*?)(?:(?<=\0)|(?<=\d{11}))(\d+)(\0*)")
 
 
-def read_archive(data: memoryview, buffers: Sequence[Blob | None]) -> Blob | None:
-    """The appended ZIP, as a file of its own."""
-    window = bytes(data[-(_DIRECTORY_END.size + 0xFFFF) :])
+def read_archive(data: memoryview, model_end: int, expected: bool) -> Blob | None:
+    """The ZIP that follows the model's last vector, as a file of its own."""
+    window = bytes(data[max(model_end, len(data) - _DIRECTORY_END.size - 0xFFFF) :])
     found = window.rfind(b"PK\5\6")
-    if found < 0 or found + _DIRECTORY_END.size > len(window):
+    whole = 0 <= found <= len(window) - _DIRECTORY_END.size
+    if whole:
+        _, _, size, offset, comment = _DIRECTORY_END.unpack_from(window, found)
+        last = found + _DIRECTORY_END.size + comment
+        whole = last <= len(window) and not window[last:].strip(b"\0")
+    if not whole:
+        if expected and re.search(rb"PK\x03\x04[\x0a-\x3f]\0", data[model_end:]):
+            raise ModelError("truncated: the appended ZIP has no end")
         return None
-    _, _, size, offset, comment = _DIRECTORY_END.unpack_from(window, found)
-    if found + _DIRECTORY_END.size + comment != len(window):
-        return None
-    if any(blob and bytes(blob.view()[-22:]) == window[-22:] for blob in buffers):
-        return None  # a buffer that happens to be a ZIP, and to end the file
     end = len(data) - len(window) + found
     first = min((member for _, member in _entries(data, end)), default=offset)
     start = first + end - size - offset
     if start < 0:
         raise ModelError("the appended ZIP is corrupt")
-    return Blob(_shifted(data[start:], -first))
+    return Blob(_shifted(data[start : end - found + last], -first))
 
 
 def placed_archive(archive: Blob, position: int) -> bytes:
