@@ -58,6 +58,7 @@ STAYS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*fused activation")
 @pytest.mark.parametrize("case", STAYS)
 def test_clamp_stays_NEG(case):
     x = image()

@@ -110,6 +110,7 @@ AFTER = {
         weights(4), op.InstanceNorm(x, weights(4, seed=1), weights(4, seed=2), epsilon=1e-5)
     ),
     "rms norm": lambda x: op.Mul(op.RmsNorm(x, weights(4, seed=1), epsilon=1e-5), weights(4)),
+    "sum to mean": lambda x: op.Div(op.Sum(x, i32([1, 2])), f32(16)),
     "two scales": lambda x: op.Mul(op.Div(x, f32(3)), weights(4)),
     "two shifts": lambda x: op.Sub(op.Add(x, weights(4, 4)), weights(4)),
     "scale, shift, scale": lambda x: op.Mul(op.Add(op.Mul(x, f32(3)), weights(4)), weights(4, 4)),
@@ -145,6 +146,7 @@ def shared(c):
 
 
 STAYS_AFTER = {
+    "sum over another count": lambda x: op.Div(op.Sum(x, i32([1, 2])), f32(4)),
     "second reader": lambda x: shared(conv(x)),
     "shift past a relu": lambda x: op.Add(conv(x, **RELU), f32(1)),
     "negative scale past a relu": lambda x: op.Mul(conv(x, **RELU), f32(-1)),
@@ -189,6 +191,7 @@ STAYS_AFTER = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*fused activation")
 @pytest.mark.parametrize("case", STAYS_AFTER)
 def test_step_stays_after_NEG(case):
     x = image()

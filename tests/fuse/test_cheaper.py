@@ -5,7 +5,7 @@ import pytest
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Padding, i32
-from tests.fuse.layers import dense
+from tests.fuse.layers import dense, half
 from tests.support import (
     assert_declines,
     assert_rewrites,
@@ -118,3 +118,12 @@ STAYS = [
 def test_cheaper_form_NEG(name, build):
     x = tensor(*IMAGE)
     assert_declines(model(x, build(x)), name)
+
+
+def test_half_weights_stay_half():
+    x = tensor(*IMAGE)
+    y = op.DepthwiseConv2D(x, half(weights(1, 7, 7, 32)), half(weights(32)))
+    y = op.Conv2D(y, half(weights(2, 3, 3, 32)), weights(2))
+    module = assert_rewrites(model(x, y), [WIDE, NARROW])
+    filters = [n.filter for n in module.main.operators() if hasattr(n, "filter")]
+    assert [isinstance(each, op.Dequantize) for each in filters] == [True] * 4 + [False]

@@ -205,6 +205,11 @@ def test_pattern_NEG(name, build):
     assert_declines(model(x, build(x)), name)
 
 
+def test_prelu_of_a_scalar_NEG():
+    x = tensor()
+    assert_declines(model(x, most(x, mul(x, 0.1))), "fuse_prelu")
+
+
 def test_circle_operators_in_tflite_NEG():
     x = image()
     module = model(x, [rms(x), torch_norm(x, 1, 2), rope(x)], "tflite")

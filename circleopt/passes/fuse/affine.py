@@ -57,7 +57,7 @@ def values_of(n: Node | None) -> Array | None:
 def compact(values: ArrayLike) -> Array:
     """The smallest float64 array that broadcasts to `values`."""
     array = np.asarray(values, np.float64)
-    if array.ndim == 0:
+    if array.ndim == 0 or (array.ndim == 1 and array[0] != array[-1]):
         return array
     for axis, size in enumerate(array.shape):
         if size > 1 and (array == (first := array.take([0], axis))).all():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from circleopt import nodes as op
@@ -22,7 +24,7 @@ from circleopt.passes.fuse.affine import (
 from circleopt.passes.fuse.carrying import CARRIERS, carried, passes_activation
 from circleopt.passes.fuse.weights import LAYERS, can_copy, followed_by
 from circleopt.phase import rewrite
-from circleopt.types import DType
+from circleopt.types import DType, dim
 
 REACH = 10  # operators between an affine one and the weights that take it
 _TAKERS = (
@@ -66,6 +68,8 @@ def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
     reach -= 1
     if isinstance(n, LAYERS):
         return followed_by(n, f)
+    if isinstance(n, op.Sum) and _averages(n, f):
+        return op.Mean(n.x, n.axes, keep_dims=n.keep_dims)
     if isinstance(n, CARRIERS):
         g = carried(n, f, upward=True)
         x = absorbed(n.x, g, reach) if g else None
@@ -90,6 +94,13 @@ def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
             gamma, beta = _per_channel(n, n.gamma, Affine(f.scale)), _per_channel(n, n.beta, f)
             return gamma and beta and n.with_fields(gamma=gamma, beta=beta)
     return None
+
+
+def _averages(n: op.Sum, f: Affine) -> bool:
+    count = dim.exact_div(n.x.type.element_count, n.type.element_count or None)
+    if not isinstance(count, int) or f.rank or f.shifts:
+        return False
+    return math.isclose(float(f.scale) * count, 1, rel_tol=1e-6)
 
 
 def _applied(n: Const, f: Affine) -> Node | None:

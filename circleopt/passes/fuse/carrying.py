@@ -16,7 +16,7 @@ from circleopt.types import Shape
 from circleopt.types.dtype import Array
 
 SELECTING = (
-    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.MirrorPad),
+    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.GatherNd, op.MirrorPad),
     *(op.DepthToSpace, op.SpaceToDepth, op.ResizeNearestNeighbor),
 )
 """Each element of the result is an element of `x`."""

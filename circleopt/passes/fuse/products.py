@@ -63,8 +63,10 @@ def fuse_reshape_with_fully_connected(n: op.FullyConnected | op.View) -> Node | 
             continue
         if x.type.shape == (*shape[:-1], depth) and shape.count(None) <= 1:
             return layer.with_fields(x=x, keep_num_dims=len(shape) != 2)
-        # GPU delegates want the batch to stay the batch.
-        if len(shape) == 2 and x.type.shape[0] == shape[0] and dim.mul(*x.type.shape[1:]) == depth:
+        # GPU delegates want the batch to stay the batch; XNNPACK rounds floats by the last axis.
+        flattens = x.type.shape[0] == shape[0] and dim.mul(*x.type.shape[1:]) == depth
+        rounds = x.type.dtype.is_float != layer.weights.type.dtype.is_float
+        if len(shape) == 2 and flattens and not rounds:
             return layer.with_fields(x=x, keep_num_dims=False)
     return None
 

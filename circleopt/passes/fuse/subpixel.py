@@ -10,7 +10,15 @@ from circleopt import nodes as op
 from circleopt.nodes import Const, Node, Padding, i32
 from circleopt.passes.fuse.affine import f32, read_once
 from circleopt.passes.fuse.backward import with_activation_of
-from circleopt.passes.fuse.weights import Layer, bias_of, float_weights, is_costly, is_grouped
+from circleopt.passes.fuse.weights import (
+    Layer,
+    bias_of,
+    float_weights,
+    is_costly,
+    is_grouped,
+    movable_shape,
+    rearranged,
+)
 from circleopt.passes.fuse.windows import Window
 from circleopt.phase import rewrite
 from circleopt.shape_infer import typed
@@ -22,7 +30,7 @@ _LARGEST_FILTER_BYTES = 1 << 17  # to merge with a resize, which nearly doubles 
 
 
 def _subpixel(
-    n: Layer, x: Node, taps: Const, block: int, starts: Sequence[int], bias: Array
+    n: Layer, x: Node, taps: Node, block: int, starts: Sequence[int], bias: Array
 ) -> Node | None:
     """`taps` give a block of pixels for each window of `x`; `n` is a crop of those blocks."""
     conv = op.Conv2D(x, taps, f32(np.tile(bias, block * block)), padding=Padding.VALID)
@@ -42,20 +50,16 @@ def _padded(x: Node, margins: Sequence[Sequence[int]]) -> Node:
 @rewrite(op.TransposeConv)
 def replace_transpose_conv_with_subpixel(n: op.TransposeConv) -> Node | None:
     """Turn a TransposeConv whose stride divides its filter into a Conv2D and a DepthToSpace."""
-    taps, block, small, large = (
-        float_weights(n),
-        n.stride_h,
-        n.x.type.static_shape,
-        n.type.static_shape,
-    )
+    taps, block = movable_shape(n), n.stride_h
+    small, large = n.x.type.static_shape, n.type.static_shape
     if not (taps and small and large) or block != n.stride_w or block < 2 or not is_costly(n):
         return None
-    outputs, height, width, inputs = taps.shape
+    outputs, height, width, inputs = taps
     if height % block or width % block or (bias := bias_of(n)) is None or small[0] != large[0]:
         return None
     margins, starts = [], []
     for axis in (1, 2):
-        window, size = Window(taps.shape[axis], block), large[axis]
+        window, size = Window(taps[axis], block), large[axis]
         same = n.padding is Padding.SAME
         if small[axis] != (-(-size // block) if same else window.places(size)):
             return None
@@ -67,12 +71,11 @@ def replace_transpose_conv_with_subpixel(n: op.TransposeConv) -> Node | None:
         starts.append(start)
     rows, columns = height // block, width // block
 
-    def phases() -> Array:
-        split = taps.array.reshape(outputs, rows, block, columns, block, inputs)
+    def phases(weights: Array) -> Array:
+        split = weights.reshape(outputs, rows, block, columns, block, inputs)
         return split[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
 
-    shape = block * block * outputs, rows, columns, inputs
-    filter = Const.computed(taps.type.with_shape(shape), phases, taps.name)
+    filter = rearranged(n, (block * block * outputs, rows, columns, inputs), phases)
     return _subpixel(n, _padded(n.x, margins), filter, block, starts, bias)
 
 

@@ -19,6 +19,7 @@ from circleopt.passes.patterns.algebra import (
     beside_number,
     both_ways,
     close,
+    has_two_factors,
     is_bare,
     is_inner,
     number,
@@ -108,7 +109,7 @@ transform_min_relu_to_relu6 = fuse_clamps.part(
 
 def _gated(n: Node) -> list[tuple[Node, Node, float]]:
     """The ways to read `n` as x * gate * a number, where the gate is made of x."""
-    if n.type.dtype is not DType.FLOAT32:
+    if not has_two_factors(n):
         return []
     match n.users:
         case [op.Mul(x, y) | op.Div(x, y) as user] if is_inner(n) and user.type == n.type:

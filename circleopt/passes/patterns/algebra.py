@@ -74,6 +74,14 @@ class Product(NamedTuple):
         return [(x, y) for x, y in ((a, b), (b, a)) if (self.powers[x], self.powers[y]) == wanted]
 
 
+def has_two_factors(n: Node) -> bool:
+    """A quick test that most Muls of a model fail: they scale one layer by a constant."""
+    if not isinstance(n, PRODUCTS) or n.type.dtype is not DType.FLOAT32:
+        return False
+    others = [x for x in (n.x, n.y) if not isinstance(x, Const)]
+    return len(others) == 2 or any(isinstance(x, PRODUCTS) and read_once(x) for x in others)
+
+
 def product(n: Node, reach: int = _REACH) -> Product:
     """`n`, before its own activation, read through the operators that only it reads."""
 

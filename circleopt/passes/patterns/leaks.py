@@ -114,7 +114,7 @@ _KINK_PARTS = (op.Mul, op.Relu, op.Maximum, op.Minimum)
 @rewrite(*_KINK_ROOTS)
 def fuse_prelu(n: Node) -> Node | None:
     """Turn arithmetic that scales only the negative values into a PRelu."""
-    if (found := _leak(n)) is None:
+    if not n.type.rank or (found := _leak(n)) is None:
         return None
     x, slope = found
     return op.PRelu(x, f32(slope if slope.ndim else slope[None]))

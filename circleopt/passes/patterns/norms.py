@@ -23,6 +23,7 @@ from circleopt.passes.patterns.algebra import (
     beside_number,
     both_ways,
     close,
+    has_two_factors,
     is_bare,
     is_inner,
     product,
@@ -40,7 +41,7 @@ _L2_EPSILON = 1e-6  # the kernel divides by max(norm, this)
 
 def _quotients(n: Node, power: float) -> list[tuple[Node, Node, Array]]:
     """The ways to read `n` as x * statistic ** power * a constant, in the shape of x."""
-    if n.type.dtype is not DType.FLOAT32 or n.type.shape is None:
+    if not has_two_factors(n) or n.type.shape is None:
         return []
     found = product(n)
     return [(x, y, found.constant) for x, y in found.pair(1, power) if x.type == n.type]
@@ -67,7 +68,7 @@ def fuse_softmax(n: Node) -> Node | None:
 @rewrite(*PRODUCTS)
 def fuse_l2_norm(n: Node) -> Node | None:
     """Turn x over its rows' norm into an L2Normalization, if the epsilon is the kernel's."""
-    if n.type.byte_count() > _LARGEST_L2_BYTES:
+    if not has_two_factors(n) or n.type.byte_count() > _LARGEST_L2_BYTES:
         return None
     for power in (-0.5, -1):
         for x, floored, constant in _quotients(n, power):
@@ -162,7 +163,7 @@ def fuse_instnorm(n: Node) -> Node | None:
             and x.type == n.type
         ):
             return with_activation_of(n, _instance_norm(x, mean, next(iter(powers)), gamma, beta))
-    for centred, variance, gamma in _quotients(n, -0.5) if isinstance(n, PRODUCTS) else ():
+    for centred, variance, gamma in _quotients(n, -0.5):
         if isinstance(centred, op.Sub) and is_bare(centred) and centred.x.type == n.type:
             norm = _instance_norm(centred.x, centred.y, variance, gamma, np.zeros(()))
             return with_activation_of(n, norm)
