@@ -169,10 +169,10 @@ def hoist_average(n: op.AveragePool2D | op.Mean) -> Node | None:
             x=pooled, fused_activation_function=n.fused_activation_function
         )
         return heir if n.stride_h * n.stride_w > 1 else None
-    axes = reduced_axes(n)
-    if not axes or axes[-1] == layer.type.rank - 1:
+    axes, rank = reduced_axes(n), n.x.type.rank or 0
+    if not axes or axes[-1] == rank - 1:
         return None
-    if isinstance(layer, op.FullyConnected) and layer.type.rank - len(axes) >= 2:
+    if isinstance(layer, op.FullyConnected) and rank - len(axes) >= 2:
         return layer.with_fields(x=n.with_fields(x=layer.x))
     mean = op.Mean(layer.x, i32(axes), keep_dims=True)
     return viewed(layer.with_fields(x=mean), known_shape(n))
