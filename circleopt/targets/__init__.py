@@ -1,5 +1,6 @@
 """Devices: what each one runs, how to make a model suit it, and which parts to hand to it."""
 
-from circleopt.targets.target import Target, find_target, rejections
+from circleopt.targets.target import Target, find_target
+from circleopt.targets.target import rejections as rejections
 
-__all__ = ["Target", "find_target", "rejections"]
+__all__ = ["Target", "find_target"]

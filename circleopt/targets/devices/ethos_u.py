@@ -208,7 +208,8 @@ def _zero_points(centred: str, spare_results: bool = False) -> Constraint:
 
 
 def _types_u85(n: Node) -> str | None:
-    return None if isinstance(n, op.VarHandle) else c.dtypes("i8 u8 i16 i32 i64 bool")(n)
+    found = [x for x in c.feature_maps(n) if x.type.dtype is not DType.RESOURCE]
+    return c.wrong_dtypes(found, c.dtype_list("i8 u8 i16 i32 i64 bool"))
 
 
 _PADS = (op.Pad, op.PadV2)
