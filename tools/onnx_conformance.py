@@ -1,6 +1,7 @@
 """Run the node test cases of the onnx package through the importer and LiteRT.
 
     python -m tools.onnx_conformance             every case; rewrites the table in docs/onnx.md
+    python -m tools.onnx_conformance --check     every case; fails if that table is out of date
     python -m tools.onnx_conformance 'conv|pad'  the cases whose names match, with each reason
 
 A case runs as it is, and again with every input but the first bound as a constant, as weights
@@ -29,6 +30,7 @@ from tests.litert import run_on_litert
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx.md"
 TABLE = re.compile(r"(?<=<!-- conformance -->\n).*(?=<!-- /conformance -->)", re.DOTALL)
+HEADING = f"With onnx {onnx.__version__}:"  # another release has other cases, so another table
 MATCHES, CLOSE, REFUSED, WRONG = "matches", "close", "refused", "wrong"
 
 # These do not match, and are held to the miss that is known: the first two want results of 3e-8
@@ -168,7 +170,7 @@ def table(verdicts):
         elif op and op not in FAMILY_OF:
             others[op][verdict] += 1
     lines = [
-        f"With onnx {onnx.__version__}:",
+        HEADING,
         "",
         "| Family | Cases | Match | Close | Refused | Wrong | Not matching |",
         "|---|--:|--:|--:|--:|--:|---|",
@@ -196,7 +198,8 @@ def table(verdicts):
     return "\n".join(lines) + "\n"
 
 
-def main(pattern=None):
+def main(argument=None):
+    pattern = None if argument == "--check" else argument
     verdicts = []
     with Child() as child:
         for case in cases():
@@ -207,8 +210,12 @@ def main(pattern=None):
                     print(f"{verdict}: {case.name}: {reason}", flush=True)
     counts = Counter(verdict for _, verdict in verdicts)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
-    if pattern is None:
-        PAGE.write_text(TABLE.sub(lambda _: table(verdicts), PAGE.read_text()))
+    page = PAGE.read_text()
+    if argument is None:
+        PAGE.write_text(TABLE.sub(lambda _: table(verdicts), page))
+    elif pattern is None and HEADING in page and table(verdicts) not in page:
+        print(f"{PAGE.name} is out of date; run python -m tools.onnx_conformance")
+        return 1
     return int(WRONG in counts)
 
 

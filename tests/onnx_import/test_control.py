@@ -66,7 +66,7 @@ def test_a_loop_whose_state_grows_from_nothing(turns):
     model = model_of(
         """(float[1,3] x, int64 turns) => (float[] all, float[] sums) {
             all, sums = Loop(turns, go, nothing)<
-                body = b(int64 i, bool again, float[?,3] sofar) => (bool c, float[?,3] more, float s) {
+                body = b(int64 i, bool on, float[?,3] sofar) => (bool c, float[?,3] more, float s) {
                     f = Cast<to=1>(i) row = Add(x, f) more = Concat<axis=0>(sofar, row)
                     s = ReduceSum<keepdims=0>(more) c = Less(i, two)
                 }>

@@ -80,13 +80,9 @@ def test_a_sparse_initializer():
 def test_recognizing_a_model_does_not_import_onnx():
     code = (
         "import sys; from circleopt.formats.onnx import recognizes as r\n"
-        "print(r(memoryview(b'\\x08\\x08\\x12\\x07')), r(memoryview(b'def')), 'onnx' in sys.modules)"
+        "print(r(bytes([8, 8, 18, 7])), r(b'def'), 'onnx' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code]).split() == [
-        b"True",
-        b"False",
-        b"False",
-    ]
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False False\n"
 
 
 @pytest.fixture

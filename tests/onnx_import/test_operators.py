@@ -83,7 +83,7 @@ def test_each_opset_as_it_is_defined(op_type, opset, constants, attributes, dyna
         """s = Shape<start=1, end=2>(x) up = Add(s, one) half = Div(up, two)
            y = Slice(x, zero, half, one)""",
         # positions
-        """s = Shape(x) t = Gather(s, s1) r = Range(s0, t, s1) p = Gather(table, r) y = Add(x, p)""",
+        "s = Shape(x) t = Gather(s, s1) r = Range(s0, t, s1) p = Gather(table, r) y = Add(x, p)",
         """t = Shape<start=1, end=2>(x) p = Slice(table, zero, t) y = Add(x, p)""",
         """s = Shape(x) t = Gather(s, s1) r = Range(s3, t, s2) y = Gather<axis=1>(x, r)""",
         # padding to a multiple

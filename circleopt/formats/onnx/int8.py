@@ -88,9 +88,9 @@ def _computed(x: Node, type: Type, activation: Act, reach: int) -> Node | None:
     if _copies(x) and (plain or not isinstance(x, op.Padded)):
         source = _computed(x.operands[0] or x, type, activation, reach - 1)
         return source and _copied(x, source)
-    if plain and (clamp := _ACTIVATIONS.get(x.__class__)):
-        if fused := _computed(x.operands[0] or x, type, clamp, reach - 1):
-            return fused
+    clamp = _ACTIVATIONS.get(x.__class__) if plain else None
+    if clamp and (fused := _computed(x.operands[0] or x, type, clamp, reach - 1)):
+        return fused
     match x:
         case op.Add(op.FullyConnected(bias=None) as dense, bias) if _is_bias(bias, dense):
             return _weighted(dense.with_fields(bias=bias, type=dense.type), type, activation)

@@ -30,8 +30,9 @@ _LISTED_FAILURES = 40
 
 
 def parse(data: memoryview) -> ModelProto:
+    model = ModelProto()
     try:
-        model = ModelProto.FromString(data)  # type: ignore[arg-type]
+        model.ParseFromString(data)
     except DecodeError:
         raise ModelError("the ONNX model is truncated or corrupt") from None
     if not model.graph.output:

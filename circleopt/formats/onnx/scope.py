@@ -270,11 +270,11 @@ def _function_body(
     def nearest(versions: list[int]) -> int:
         return max((version for version in versions if version <= opset), default=min(versions))
 
-    schema: Any = found.schema
+    schema, function = found.schema, FunctionProto()
     if schema.has_function:
-        return FunctionProto.FromString(
-            schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
-        )
+        version = nearest(schema.function_opset_versions)
+        function.ParseFromString(schema.get_function_with_opset_version(version))
+        return function
     resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
     for name, attribute in attributes.items():
         resolved.attribute.append(attribute)
@@ -289,11 +289,13 @@ def _function_body(
         raise ModelError(f"ONNX does not define it so: {printable(str(error))}") from None
     if not body:
         raise ModelError("ONNX does not define it for these inputs and attributes")
-    return FunctionProto.FromString(body)
+    function.ParseFromString(body)
+    return function
 
 
 def _type_proto(value: Value | None) -> TypeProto:
     if not isinstance(value, Node):
         return TypeProto()
-    shape = value.type.shape and [s if isinstance(s, int) else None for s in value.type.shape]
+    sizes = value.type.shape
+    shape = None if sizes is None else [size if isinstance(size, int) else None for size in sizes]
     return helper.make_tensor_type_proto(ELEMENT_TYPES[value.type.dtype], shape)

@@ -54,7 +54,7 @@ def lowers(
 class Definition:
     """One version of an operator, as the onnx package defines it."""
 
-    def __init__(self, schema: defs.OpSchema) -> None:
+    def __init__(self, schema: Any) -> None:
         self.schema = schema
         self.version = schema.since_version
         self.inputs, self.outputs = schema.inputs, schema.outputs
@@ -66,7 +66,7 @@ class Definition:
             for name, attribute in self.attributes.items()
             if attribute.default_value.type
         }
-        self.has_body = bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+        self.has_body = schema.has_function or schema.has_context_dependent_function
 
 
 @cache
@@ -98,12 +98,9 @@ class Call:
         wanted: Sequence[bool],
         scope: Scope,
     ) -> None:
-        self.op_type, self.version, self._positions = (
-            op_type,
-            definition.version,
-            definition.positions,
-        )
-        self.values, self._attributes, self.scope = values, attributes, scope
+        self.op_type, self.version = op_type, definition.version
+        self.values, self.scope = values, scope
+        self._positions, self._attributes = definition.positions, attributes
         self.wanted = wanted
         """For each output, whether anything reads it."""
 

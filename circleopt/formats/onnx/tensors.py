@@ -59,11 +59,11 @@ class Store:
         self._files: dict[str, memoryview] = {}
 
     def constant(self, tensor: TensorProto | SparseTensorProto) -> Const:
-        sparse = isinstance(tensor, SparseTensorProto)
-        name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
+        dense = isinstance(tensor, TensorProto)
         try:
-            return self._densified(tensor) if sparse else self._dense(tensor)  # type: ignore[arg-type]
+            return self._dense(tensor) if dense else self._densified(tensor)
         except (ModelError, ValueError, TypeError, IndexError) as error:
+            name = tensor.name if dense else tensor.values.name
             raise ModelError(f'tensor "{printable(str(name))}": {error}') from None
 
     def _dense(self, tensor: TensorProto) -> Const:

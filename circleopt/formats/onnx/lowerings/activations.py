@@ -32,12 +32,13 @@ def relu(n: Call) -> Node:
 
 @lowers("Clip")
 def clip(n: Call) -> Node:
-    x = n.x
-    low, high = (
-        None if bound is None or abs(number(bound) or 0) >= _LARGEST and number(bound) * side > 0
-        else reshape(b.cast(bound, x.type.dtype), [])
-        for bound, side in ((n.operand("min"), -1), (n.operand("max"), 1))
-    )  # fmt: skip
+    def bound(name: str, side: int) -> Node | None:
+        given = n.operand(name)
+        if given is None or (number(given) or 0) * side >= _LARGEST:
+            return None
+        return reshape(b.cast(given, n.x.type.dtype), [])
+
+    x, low, high = n.x, bound("min", -1), bound("max", 1)
     fixed = high is None or number(high) is not None
     if x.type.dtype is F32 and fixed and (clamp := _CLAMPS.get((number(low), number(high)))):
         return make(clamp(x))

@@ -14,7 +14,9 @@ from circleopt.formats.onnx.lowerings.windows import (
     Window,
     auto_pad,
     declared_windows,
+    dilations,
     padded,
+    strides,
     windows_of,
 )
 from circleopt.formats.onnx.table import Call, lowers
@@ -39,15 +41,6 @@ def convolution(n: Call, x: Node, weights: Node, bias: Node | None) -> Node:
     return m.channels_first(_convolved(m.channels_last(x), weights, bias, windows, n["group"]))
 
 
-def _steps(windows: Sequence[Window], dilated: bool = True) -> dict[str, Any]:
-    options = {}
-    for letter, window in zip("whd", reversed(windows), strict=False):
-        options[f"stride_{letter}"] = window.stride
-        if dilated:
-            options[f"dilation_{letter}_factor"] = window.dilation
-    return options
-
-
 def _bias(bias: Node | None, channels: int, like: Node) -> Node:
     if bias is not None and m.shape(bias) != (channels,):
         raise ModelError(f"the bias {bias.type} does not suit {channels} channels")
@@ -69,7 +62,7 @@ def _convolved(
         )
     bias = _bias(bias, outputs, x)
     x, padding = padded(x, windows)
-    options = {"padding": padding, **_steps(windows)}
+    options = {"padding": padding, **strides(windows), **dilations(windows)}
     if len(windows) == 3:
         return _conv_3d(x, m.transpose(weights, [2, 3, 4, 1, 0]), bias, groups, options)
     if depth == 1 and groups > 1:
@@ -153,7 +146,7 @@ def _transposed(x: Node, weights: Node, bias: Node | None, windows: Sequence[Win
         sizes.append(b.add(b.mul(lengths[axis - 1], window.stride), beyond))
         crops[axis] = (0, 0) if same else (-before, -max(after, 0))
     shape, bias = m.vector([batch, *sizes, outputs]), _bias(bias, outputs, x)
-    options = {"padding": Padding.SAME if same else Padding.VALID, **_steps(windows, False)}
+    options = {"padding": Padding.SAME if same else Padding.VALID, **strides(windows)}
     if len(windows) == 2:
         result: Node = op.TransposeConv(
             shape, m.transpose(weights, [1, 2, 3, 0]), x, bias, **options

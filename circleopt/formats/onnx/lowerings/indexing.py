@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import reduce
-
 import numpy as np
 
 from circleopt import nodes as op
@@ -25,9 +22,9 @@ _COMBINATIONS = {
 
 def _from_front(indices: Node, size: Size) -> Node:
     """`size` may also be a vector, for the last axis of `indices`."""
-    if isinstance(indices, Const) and isinstance(limit := m.scalar(size), Const):
-        if ((indices.array < -limit.array) | (indices.array >= limit.array)).any():
-            raise ModelError(f"an index is out of range for size {limit.array.tolist()}")
+    match indices, m.scalar(size):
+        case Const(array=at), Const(array=limit) if ((at < -limit) | (at >= limit)).any():
+            raise ModelError(f"an index is out of range for size {limit.tolist()}")
     indices = cast(indices, I32)
     if _never_negative(indices):
         return indices

@@ -8,7 +8,7 @@ from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import BOOL, I32, make, make_all, number
+from circleopt.formats.onnx.build import BOOL, I32, make, make_all
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.table import Call, Value, lowers
 from circleopt.formats.onnx.tensors import MAX_SIZE
@@ -83,9 +83,8 @@ def split(n: Call) -> list[Node]:
 def split_into(x: Node, lengths: Sequence[Size], axis: int) -> list[Node]:
     if len(lengths) == 1:
         return [x]
-    if all(isinstance(length, int) for length in lengths) and len(set(lengths)) == 1:
-        if m.shape(x)[axis] == m.product([lengths[0], len(lengths)]):
-            return make_all(op.Split(i32(axis), x, num_splits=len(lengths)))
+    if set(lengths) == {dim.exact_div(m.shape(x)[axis], len(lengths))}:
+        return make_all(op.Split(i32(axis), x, num_splits=len(lengths)))
     return make_all(op.SplitV(x, m.vector(lengths), i32(axis), num_splits=len(lengths)))
 
 
@@ -166,7 +165,7 @@ def _mirrors(size: dim.Dim, margins: tuple[Size, Size]) -> bool:
 
 def _cropped(x: Node, amounts: dict[int, tuple[Size, Size]]) -> Node:
     """`x` less the amounts that are negative."""
-    cuts = {}
+    cuts: dict[int, slice] = {}
     for axis, (before, after) in amounts.items():
         start = _positive(-before if isinstance(before, int) else b.neg(before))
         if isinstance(after, int):
@@ -203,5 +202,5 @@ def space_to_depth(n: Call) -> Node:
 
 @lowers("ReverseSequence")
 def reverse_sequence(n: Call) -> Node:
-    axes = {"seq_dim": n.axis("time_axis"), "batch_dim": n.axis("batch_axis")}
-    return make(op.ReverseSequence(n.x, b.cast(n.y, I32), **axes))
+    time, batch = n.axis("time_axis"), n.axis("batch_axis")
+    return make(op.ReverseSequence(n.x, b.cast(n.y, I32), seq_dim=time, batch_dim=batch))

@@ -10,8 +10,8 @@ from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import F32, I32, add, make, mul, sub
 from circleopt.formats.onnx.lowerings.pools import window_sums
-from circleopt.formats.onnx.lowerings.windows import Window
 from circleopt.formats.onnx.lowerings.reductions import reduced
+from circleopt.formats.onnx.lowerings.windows import Window
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Const, Node, i32
 

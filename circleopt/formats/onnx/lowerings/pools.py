@@ -17,6 +17,7 @@ from circleopt.formats.onnx.lowerings.windows import (
     Window,
     auto_pad,
     is_same,
+    strides,
     windows_of,
     with_margins,
 )
@@ -62,9 +63,10 @@ def _has_kernel(windows: Sequence[Window]) -> bool:
 def _pooled(cls: type[op.Pool], x: Node, windows: Sequence[Window], padding: Padding) -> Node:
     if len(windows) == 1:
         return m.squeeze(_pooled(cls, m.unsqueeze(x, [1]), [Window(1), *windows], padding), [1])
-    rows, columns = windows
-    sizes = {"filter_height": rows.size, "filter_width": columns.size}
-    return make(cls(x, padding=padding, stride_h=rows.stride, stride_w=columns.stride, **sizes))
+    height, width = (window.size for window in windows)
+    return make(
+        cls(x, padding=padding, filter_height=height, filter_width=width, **strides(windows))
+    )
 
 
 @lowers("MaxPool")

@@ -98,6 +98,6 @@ def top_k(n: Call) -> list[Node]:
 
 @lowers("CumSum")
 def cumsum(n: Call) -> Node:
-    (axis,) = n.numbers("axis") or ()
-    options = {"exclusive": bool(n["exclusive"]), "reverse": bool(n["reverse"])}
-    return make(op.Cumsum(n.x, i32(axis_of(axis, m.rank(n.x))), **options))
+    (given,) = n.numbers("axis") or []
+    axis = i32(axis_of(given, m.rank(n.x)))
+    return make(op.Cumsum(n.x, axis, exclusive=bool(n["exclusive"]), reverse=bool(n["reverse"])))

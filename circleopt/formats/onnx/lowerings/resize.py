@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, cast, make
+from circleopt.formats.onnx.build import F32, make
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
@@ -23,12 +24,12 @@ _MAX_LENGTH = 1 << 20  # of an axis for which samples are worked out
 _MAX_SAMPLES = 256  # for one element
 
 # The ways in which the kernels place their samples, the one that most devices know first.
-_GRIDS: dict[str, dict[str, bool]] = {
+_GRIDS: dict[str, dict[str, Any]] = {
     "asymmetric": {},
     "half_pixel": {"half_pixel_centers": True},
     "align_corners": {"align_corners": True},
 }
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,

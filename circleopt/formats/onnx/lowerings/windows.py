@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import moves as m
@@ -45,17 +45,25 @@ class Window(NamedTuple):
         return self.margins or self.same_margins(m.static(length)) or (0, 0)
 
 
+def strides(windows: Sequence[Window]) -> dict[str, Any]:
+    return {f"stride_{c}": w.stride for c, w in zip("whd", windows[::-1], strict=False)}
+
+
+def dilations(windows: Sequence[Window]) -> dict[str, Any]:
+    return {f"dilation_{c}_factor": w.dilation for c, w in zip("whd", windows[::-1], strict=False)}
+
+
 def declared_windows(n: Call, kernel: Sequence[int]) -> list[Window]:
     """With the margins of `pads`, whatever `auto_pad` says."""
     count = m.rank(n.x) - 2
-    strides, dilations = n["strides"] or [1] * count, n["dilations"] or [1] * count
+    steps, gaps = n["strides"] or [1] * count, n["dilations"] or [1] * count
     pads = n["pads"] or [0] * 2 * count
-    if not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == count > 0:
+    if not len(kernel) == len(steps) == len(gaps) == len(pads) / 2 == count > 0:
         raise ModelError(f"its kernel, strides, dilations or pads do not suit {n.x.type}")
-    if min(*kernel, *strides, *dilations) < 1 or max(*strides, *dilations) > MAX_STEP:
+    if min(*kernel, *steps, *gaps) < 1 or max(*steps, *gaps) > MAX_STEP:
         raise ModelError(f"its kernel, strides and dilations must be from 1 to {MAX_STEP}")
     margins = zip(pads[:count], pads[count:], strict=True)
-    return list(map(Window, kernel, strides, dilations, margins))
+    return list(map(Window, kernel, steps, gaps, margins))
 
 
 def auto_pad(n: Call) -> str:
