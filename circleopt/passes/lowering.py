@@ -82,11 +82,20 @@ def separate_outputs(graph: Graph) -> None:
     for output in crowded_outputs(graph):
         x = output.x
         if (x, output.name) not in copies:
-            copy: Node = (
-                x.with_fields(name=f"{x.name}'")
-                if isinstance(x, Const)
-                else (reshape(x, x.type.shape) or op.Reshape(x, op.Shape(x)))
-            )
-            graph.add(typed(copy), position=output.position, stem=output.name)
-            copies[x, output.name] = copy
+            copy = copies[x, output.name] = typed(_copy(x, graph))
+            graph.add(copy, position=output.position, stem=output.name)
         graph.set_operand(output, 0, copies[x, output.name])
+
+
+def _copy(x: Node, graph: Graph) -> Node:
+    """Another tensor with the value of `x`, that repeats nothing which a second run could merge."""
+    if isinstance(x, Const):
+        return x.with_fields(name=f"{x.name}'")
+    view = reshape(x, x.type.shape)
+    target = typed(view.shape if isinstance(view, op.Reshape) and view.shape else op.Shape(x))
+    for node in graph.nodes:
+        alike = type(node) is type(target) and node.type == target.type
+        if alike and node.operands == target.operands:
+            if not isinstance(node, Const) or node.ints == getattr(target, "ints", None):
+                return op.Reshape(x, node)
+    return op.Reshape(x, target)

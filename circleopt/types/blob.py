@@ -9,7 +9,10 @@ from weakref import WeakSet
 
 CHUNK_BYTES = 8 << 20
 
+_READ_AHEAD_BYTES = 64 << 10  # what the system maps around any byte that is touched
+
 _mappings: WeakSet[mmap.mmap] = WeakSet()
+_touched_bytes = 0
 
 
 def map_file(path: str | os.PathLike[str]) -> memoryview:
@@ -27,6 +30,15 @@ def release_mapped_pages() -> None:
     if hasattr(mmap, "MADV_DONTNEED"):
         for mapping in _mappings:
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _about_to_touch(size: int) -> None:
+    """Many small weights would pile up in memory just as one large one does."""
+    global _touched_bytes
+    _touched_bytes += max(size, _READ_AHEAD_BYTES)
+    if _touched_bytes > 4 * CHUNK_BYTES:
+        _touched_bytes = 0
+        release_mapped_pages()
 
 
 class Blob:
@@ -51,6 +63,8 @@ class Blob:
         return not isinstance(self._source, memoryview)
 
     def view(self) -> memoryview:
+        if _mappings:
+            _about_to_touch(self.size)
         return self._source if isinstance(self._source, memoryview) else self._source().toreadonly()
 
     def chunks(self) -> Iterator[memoryview]:
