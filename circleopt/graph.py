@@ -52,6 +52,7 @@ class Graph:
         self._journals: list[list[Node]] = []
         self._names: set[str] | None = None
         self._last_suffix = 0
+        self._order: list[Node] | None = None
         roots = [*self.inputs, *keep, *self.outputs]
         if taken := [node for node in roots if node.graph is not None]:
             raise UsageError(f"{taken[0]} is in another graph; copy that with with_fields()")
@@ -83,31 +84,31 @@ class Graph:
 
     def ordered(self) -> list[Node]:
         """Every node after its operands, and otherwise by position."""
-        by_position = sorted(self.nodes, key=attrgetter("position"))
-        seen: set[Node | None] = {None}
-        for node in by_position:
-            if not seen.issuperset(node.operands):
-                return self._sorted(by_position)
-            seen.add(node)
-        return by_position
+        if self._order is None:
+            self._order = self._sorted()
+        return list(self._order)
 
-    def _sorted(self, by_position: list[Node]) -> list[Node]:
+    def _sorted(self) -> list[Node]:
+        by_position = sorted(self.nodes, key=attrgetter("position"))
         stateful = [node for node in by_position if node.code and node.stateful]
         previous = {later: earlier for earlier, later in pairwise(stateful)}
-        order: dict[Node, None] = {}
+        order: list[Node] = []
+        placed: set[Node | None] = {None}
         entered: set[Node] = set()
         stack = by_position[::-1]
         while stack:
-            node = stack[-1]
-            needs = (previous.get(node), *node.operands)
-            if waiting := [need for need in needs if need is not None and need not in order]:
-                if node in entered:
-                    raise ModelError.of(self.problem(node, "it depends on its own result"))
-                entered.add(node)
-                stack += reversed(waiting)
+            node = stack.pop()
+            if node in placed:
+                continue
+            if placed.issuperset(node.operands) and previous.get(node) in placed:
+                placed.add(node)
+                order.append(node)
+            elif node in entered:
+                raise ModelError.of(self.problem(node, "it depends on its own result"))
             else:
-                order[stack.pop()] = None
-        return list(order)
+                entered.add(node)
+                stack += [x for x in (node, *node.operands[::-1], previous.get(node)) if x]
+        return order
 
     def operators(self) -> list[Node]:
         """The operators in the order in which they run."""
@@ -203,6 +204,7 @@ class Graph:
         if previous is not None:
             del previous.uses[node, index]
             self._note_lost_use(previous)
+        self._order = None
         _set_operands(node, (*node.operands[:index], operand, *node.operands[index + 1 :]))
         self._note(node, *([operand] if operand else ()))
 
@@ -240,7 +242,8 @@ class Graph:
         size = len(self.nodes)
         stack = list(self.nodes if candidates is None else candidates)
         while stack:
-            node = stack.pop()
+            if (node := stack.pop()).uses and not isinstance(node, Multiple):
+                continue
             node = node.op if isinstance(node, Out) else node
             if node.graph is not self or isinstance(node, Input | Output):
                 continue
@@ -273,7 +276,7 @@ class Graph:
             raise UsageError(f"{node} belongs to another graph")
 
     def _attach(self, node: Node, position: int) -> None:
-        node.graph, node.position = self, position
+        node.graph, node.position, self._order = self, position, None
         self.nodes[node] = None
         for index, operand in enumerate(node.operands):
             if operand is not None:
@@ -282,6 +285,7 @@ class Graph:
         self._note(node)
 
     def _detach(self, node: Node) -> list[Node]:
+        self._order = None
         for gone in (*node.results, node) if isinstance(node, Multiple) else (node,):
             gone.graph = None
             del self.nodes[gone]

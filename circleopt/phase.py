@@ -157,8 +157,20 @@ class _Work:
     def __init__(self, owner: Pass, index: int) -> None:
         self.owner, self.bit = owner, 1 << index
         self.local = owner if isinstance(owner, LocalPass) else None
-        self.heap: list[tuple[int, int, Node]] = []
+        self.sweep: list[Node] = []  # the rest of a look at every node, last first
+        self.woken: list[tuple[int, int, Node]] = []  # a heap
         self.queued: set[Node] = set()
+        self.swept_at = -1  # how many changes had been made when the latest sweep began
+
+    def take(self) -> Node:
+        """The earliest node that waits."""
+        sweep, woken = self.sweep, self.woken
+        if woken and not (sweep and sweep[-1].position < woken[0][0]):
+            node = heappop(woken)[2]
+        else:
+            node = sweep.pop()
+        self.queued.remove(node)
+        return node
 
 
 class _Phase:
@@ -169,23 +181,25 @@ class _Phase:
         # Sets of passes, a bit for each.
         self.whole = sum(work.bit for work in self.work if work.local is None)
         self.unstarted = self.due = self.whole
+        self.unswept = 0
         self.interested: dict[type, list[_Work]] = {}
+        self.sweeps: dict[_Work, list[Node]] = {}  # true until the next change
         self.ticket = count()
         self.changes = 0
         self.budget = BASE_BUDGET + CHANGES_PER_NODE * len(self.graph.nodes)
         self.recent: deque[str] = deque(maxlen=100)
 
     def run(self) -> bool:
-        swept = -1
-        # A pattern can reach further than a change wakes nodes, so end with a sweep over all.
-        while swept != self.changes:
-            swept = self.changes
-            self._wake(self.graph.ordered())
+        # A pattern can reach further than a change wakes nodes, so each pass ends with a sweep.
+        while True:
+            self.unswept = sum(w.bit for w in self.work if w.local and w.swept_at != self.changes)
+            self.due |= self.unswept
+            if not self.due:
+                return self.changes > 0
             while self.due:
                 for work in [self._earliest()] if self.restart else self.work:
                     if self.due & work.bit:
                         self._run_pass(work)
-        return self.changes > 0
 
     def _earliest(self) -> _Work:
         """A pass over the whole graph has its first turn in order; later ones cost, and wait."""
@@ -194,7 +208,9 @@ class _Phase:
         return self.work[(ready & -ready).bit_length() - 1]
 
     def _run_pass(self, work: _Work) -> None:
-        before, graph, heap = self.changes, self.graph, work.heap
+        before, graph, queued = self.changes, self.graph, work.queued
+        if self.unswept & work.bit:
+            self._begin_sweep(work)
         for listener in self.listeners:
             listener.begin_pass(work.owner, graph)
         if work.local is None:
@@ -204,15 +220,25 @@ class _Phase:
                 self._count(work.owner, None)
         else:
             earlier = (work.bit - 1) & ~self.whole if self.restart else 0
-            while heap and not self.due & earlier:
-                node = heappop(heap)[2]
-                work.queued.discard(node)
+            while queued and not self.due & earlier:
+                node = work.take()
                 if node.graph is graph and self._attempt(work.owner, work.local.visit, node):
                     self._count(work.owner, node)
-            if not heap:
+            if not queued:
                 self.due &= ~work.bit
         for listener in self.listeners:
             listener.end_pass(work.owner, graph, self.changes > before)
+
+    def _begin_sweep(self, work: _Work) -> None:
+        """Only now that it is the pass's turn, so that it never meets what earlier ones erase."""
+        if work not in self.sweeps:
+            self.sweeps = {each: [] for each in self.work}
+            for node in reversed(self.graph.ordered()):
+                for each in self._interested_in(type(node)):
+                    self.sweeps[each].append(node)
+        work.sweep, work.swept_at = self.sweeps.pop(work), self.changes
+        work.queued.update(work.sweep)
+        self.unswept &= ~work.bit
 
     def _attempt(self, current: Pass, step: Callable[[Any], bool], subject: Node | Graph) -> bool:
         try:
@@ -232,6 +258,7 @@ class _Phase:
     def _count(self, current: Pass, node: Node | None) -> None:
         self.changes += 1
         self.due |= self.whole
+        self.sweeps.clear()
         self.recent.append(current.name)
         if self.changes > self.budget:
             names = ", ".join(dict.fromkeys(self.recent))
@@ -244,15 +271,16 @@ class _Phase:
             listener.changed(current, node)
 
     def _wake(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            if node.graph is None:
-                continue
-            if (interested := self.interested.get(type(node))) is None:
-                interested = self.interested[type(node)] = [
-                    work for work in self.work if work.local and isinstance(node, work.local.roots)
-                ]
-            for work in interested:
-                if node not in work.queued:
+        for node in dict.fromkeys(nodes):
+            for work in self._interested_in(type(node)) if node.graph else ():
+                if not self.unswept & work.bit and node not in work.queued:
                     self.due |= work.bit
                     work.queued.add(node)
-                    heappush(work.heap, (node.position, next(self.ticket), node))
+                    heappush(work.woken, (node.position, next(self.ticket), node))
+
+    def _interested_in(self, cls: type) -> list[_Work]:
+        if (interested := self.interested.get(cls)) is None:
+            interested = self.interested[cls] = [
+                work for work in self.work if work.local and issubclass(cls, work.local.roots)
+            ]
+        return interested

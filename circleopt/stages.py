@@ -14,18 +14,6 @@ from circleopt.passes.shapes import infer_shapes
 from circleopt.phase import Pass, PhaseListener, PhaseRunner
 from circleopt.shape_infer.arrays import suits
 
-# Most patterns only show once the Transposes between their parts are gone, so these go first.
-_FIRST_STAGE = (
-    "remove_dead_code",
-    "fold_shape",
-    "fold_constants",
-    "fold_reshape_target",
-    "remove_idle_movement",
-    "remove_redundant_transpose",
-    "fold_transpose",
-    "optimize_layout",
-)
-
 
 def select_stages(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> list[list[Pass]]:
     skipped = {find_pass(name).name for name in skip}
@@ -38,9 +26,7 @@ def select_stages(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> l
     if not chosen:
         return []
     chosen = [each for each in chosen if each.name not in skipped and each is not infer_shapes]
-    first = [each for each in chosen if each.name in _FIRST_STAGE]
-    stages = [first, chosen] if passes is None else [chosen]
-    return [[infer_shapes, *stage] for stage in stages]
+    return [[infer_shapes, *chosen]]
 
 
 def run_stages(

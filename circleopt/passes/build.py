@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 from circleopt.nodes import Const, Dequantize, Node, Reshape, Transpose, i32
 from circleopt.types import Dim, Type
@@ -10,6 +11,7 @@ from circleopt.types import Dim, Type
 Perm = tuple[int, ...]
 
 
+@cache
 def identity(rank: int) -> Perm:
     return tuple(range(rank))
 

@@ -93,9 +93,9 @@ def _copy(x: Node, graph: Graph) -> Node:
         return x.with_fields(name=f"{x.name}'")
     view = reshape(x, x.type.shape)
     target = typed(view.shape if isinstance(view, op.Reshape) and view.shape else op.Shape(x))
-    for node in graph.nodes:
-        alike = type(node) is type(target) and node.type == target.type
-        if alike and node.operands == target.operands:
-            if not isinstance(node, Const) or node.ints == getattr(target, "ints", None):
-                return op.Reshape(x, node)
-    return op.Reshape(x, target)
+    there = (node for node in graph.nodes if _gives(node) == _gives(target))
+    return op.Reshape(x, next(there, target))
+
+
+def _gives(node: Node) -> tuple[object, ...]:
+    return type(node), node.type, node.operands, node.ints if isinstance(node, Const) else None

@@ -10,7 +10,19 @@ from circleopt.passes.circle2circle import EDITS, FLAGS, O1, SETTINGS, UNSUPPORT
 from circleopt.passes.entry import Entry
 from circleopt.phase import Pass
 
-ENTRIES: dict[str, Entry] = {
+# Most patterns only show once the Transposes between their parts are gone, so these go first.
+_FIRST = (
+    "infer_shapes",
+    "remove_dead_code",
+    "fold_shape",
+    "fold_constants",
+    "fold_reshape_target",
+    "remove_idle_movement",
+    "remove_redundant_transpose",
+    "fold_transpose",
+    "optimize_layout",
+)
+_BY_FAMILY = {
     entry.implementation.name: entry
     for entry in (
         Entry(shapes.infer_shapes),
@@ -27,6 +39,7 @@ ENTRIES: dict[str, Entry] = {
         *simplify.LATE_ENTRIES,
     )
 }
+ENTRIES: dict[str, Entry] = {name: _BY_FAMILY[name] for name in (*_FIRST, *_BY_FAMILY)}
 
 
 def find_pass(name: str) -> Pass:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from circleopt import nodes as op
 from circleopt.errors import ShapeError
@@ -39,14 +40,16 @@ def _windows(
         raise ShapeError(
             f"strides {list(strides)} and dilations {list(dilations)} must be positive"
         )
-    counts = []
-    for size, width, stride, dilation in zip(sizes, window, strides, dilations, strict=True):
-        overhang = 0 if padding is Padding.SAME else dim.mul(dim.sub(width, 1), dilation)
-        count = dim.ceil_div(dim.sub(size, overhang), stride)
-        if isinstance(count, int) and count < 0:
-            raise ShapeError(f"a window of {dim.add(overhang, 1)} does not fit in size {size}")
-        counts.append(count)
-    return counts
+    return [_places(*axis, padding) for axis in zip(sizes, window, strides, dilations, strict=True)]
+
+
+@lru_cache(maxsize=1024)
+def _places(size: Dim, width: Dim, stride: int, dilation: int, padding: Padding) -> Dim:
+    overhang = 0 if padding is Padding.SAME else dim.mul(dim.sub(width, 1), dilation)
+    count = dim.ceil_div(dim.sub(size, overhang), stride)
+    if isinstance(count, int) and count < 0:
+        raise ShapeError(f"a window of {dim.add(overhang, 1)} does not fit in size {size}")
+    return count
 
 
 @shape_rule(op.Conv2D, op.DepthwiseConv2D)

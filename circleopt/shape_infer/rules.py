@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -94,6 +95,7 @@ def same_size(sizes: Sequence[Dim], what: str) -> Dim:
     return numbers[0] if numbers else next((size for size in sizes if size is not None), None)
 
 
+@lru_cache(maxsize=1024)
 def broadcast(*shapes: Shape | None) -> Shape | None:
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):

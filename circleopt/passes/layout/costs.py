@@ -94,12 +94,11 @@ class _Bill:
 
     def table(self, stocks: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
         """For each order of the producer, what it costs to have each set of forms in stock."""
-        transposes, reshapes = _copies(self.made, stocks)
-        costs: NDArray[np.float64] = self.price * transposes + RESHAPE_PRICE * reshapes
+        costs = _priced(self.made, stocks, self.price)
         if self.frozen:
             new = costs > 0
             new[0] &= [not stock <= self.written for stock in stocks]
-            costs[new] = IMPOSSIBLE
+            return np.where(new, IMPOSSIBLE, costs)
         return costs
 
     def total(self, chosen: Mapping[Operator, int]) -> float:
@@ -113,6 +112,15 @@ def _intrusion(root: Root) -> int:
     if isinstance(root.node, Input) or any(isinstance(node, Output) for node in readers):
         return 0
     return 2 if any(isinstance(node, Elementwise) for node in readers) else 1
+
+
+@lru_cache(maxsize=4096)
+def _priced(
+    made: tuple[Form, ...], stocks: tuple[frozenset[Form], ...], price: float
+) -> NDArray[np.float64]:
+    transposes, reshapes = _copies(made, stocks)
+    costs: NDArray[np.float64] = price * transposes + RESHAPE_PRICE * reshapes
+    return costs
 
 
 @lru_cache(maxsize=4096)
