@@ -24,7 +24,7 @@ OPERATORS: dict[str, type[Node]] = {}
 NO_EXTRAS: Mapping[str, Any] = MappingProxyType({})
 
 STORAGE_EXTRAS = frozenset(
-    ("version", "options", "operand_count", "stored_shape", "offset", "tensor_slot", "buffer_slot")
+    ("version", "options", "operand_count", "stored_shape", "offset", "tensor_slot")
 )
 """Extras that say how the very node was stored, and would be untrue of a changed one."""
 

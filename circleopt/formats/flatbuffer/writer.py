@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import struct
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from circleopt.errors import ModelError
@@ -72,6 +73,23 @@ class _Writer:
             outside = blob.size > SMALL_BUFFER_BYTES if self.oversized else by_offset
             self.buffers.append((blob, outside))
         return self.buffer_indices[blob]
+
+    def new_version(self, node: Node) -> int:
+        """The lowest that covers a new operator, or a lower one that the file gives its like."""
+        needed = required_version(node)
+        if needed > 1 and self.module.format == "tflite":
+            lower = self._understated.get((node.code, needed))
+            if lower is not None:
+                return lower
+        self.new_operators.add((node.code, needed))
+        return needed
+
+    @cached_property
+    def _understated(self) -> dict[tuple[str, int], int]:
+        """Old converters knew fewer versions, and so did the runtimes that their files are for."""
+        kept = (n for graph in self.module.graphs for n in graph.nodes if "version" in n.extras)
+        versions = ((n.code, required_version(n), n.extras["version"]) for n in kept)
+        return {(code, needed): stated for code, needed, stated in versions if stated < needed}
 
     def _append(self, blob: Blob) -> int:
         """Queue a payload, with room before it for a length; gives its distance from the tables."""
@@ -262,8 +280,7 @@ class _GraphWriter:
                 self.graph.problem(node, f"{file.dialect.title} has no such operator")
             )
         if (version := extras.get("version")) is None:
-            version = required_version(node)
-            file.new_operators.add((node.code, version))
+            version = file.new_version(node)
         opcode = code, node.custom_code if isinstance(node, Custom) else None, version
         inputs = [self.indices[operand] for operand in node.operands]
         least = extras.get("operand_count", node.stored_operands)
