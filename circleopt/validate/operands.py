@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 from circleopt import kernels
@@ -35,8 +34,8 @@ def operator_faults(node: Node) -> Iterator[Fault]:
                 # Only weights are quantized by blocks, and models are shared without their weights.
                 stripped = operand.type.quantization and operand.type.quantization.details
                 yield odd(reason) if stripped else wrong("no source", reason)
-    for name in _integer_operands(type(node)):
-        operand = getattr(node, name)
+    for name in node.operand_names:
+        operand = getattr(node, name) if name in _INTEGER_OPERANDS else None
         if operand is not None and operand.type.dtype is not DType.NONE:
             unread = isinstance(node, op.Reshape) and node.new_shape is not None
             if not operand.type.dtype.is_integer and not unread:
@@ -54,11 +53,6 @@ def operator_faults(node: Node) -> Iterator[Fault]:
         yield odd(f"runtimes ignore or reject its fused activation {Act(activation).name}")
     if rule := _rule.find(type(node)):
         yield from rule(node)
-
-
-@cache
-def _integer_operands(cls: type[Node]) -> list[str]:
-    return [name for name in cls.operand_names if name in _INTEGER_OPERANDS]
 
 
 def _alike(*operands: Node | None) -> Iterator[Fault]:

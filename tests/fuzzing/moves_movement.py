@@ -121,9 +121,9 @@ def strided_slice(g, x, shape):
         rows.append(row)
 
     sizes = list(shape)
-    if g.chance(0.08):
+    if g.chance(0.08) and len(sizes) > 1:
         add((0, 0, 1), "ellipsis")
-        del sizes[: g.between(0, len(sizes) - 1)]
+        del sizes[: g.between(1, len(sizes) - 1)]  # LiteRT misreads one that covers no axis
     elif len(shape) < 5 and g.chance(0.08):
         add((0, 0, 1), "new_axis")
     for size in sizes:

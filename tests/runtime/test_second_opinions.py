@@ -17,6 +17,7 @@ from tests.support import (
     assert_same_values,
     child,
     model,
+    op_counts,
     random_inputs,
     run,
     shared_models,
@@ -30,6 +31,7 @@ RUNTIMES = [
     pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
     for name in ("onert", "tflite_micro")
 ]
+ONERT_LACKS = {"HardSwish", "PRelu", "InstanceNorm", "RmsNorm"}  # which patterns are fused into
 
 
 def opinion(runtime, module, inputs, folder, optimized=True):
@@ -51,7 +53,8 @@ def nchw_network():
     y = op.Conv2D(image, weights(4, 3, 3, 3), weights(4), padding=Padding.VALID)
     y = op.Relu(op.Mul(op.Transpose(y, i32([0, 3, 1, 2])), weights(4, 1, 1)))
     flat = op.Reshape(op.Concatenation([y, op.Tanh(y)], axis=1), i32([1, -1]))
-    return model(x, [op.FullyConnected(flat, weights(5, 384)), op.Mean(y, i32([2]))])
+    rows = op.Mean(y, i32([2]), keep_dims=True)  # onert can drop only the last axis of four
+    return model(x, [op.FullyConnected(flat, weights(5, 384)), rows])
 
 
 def normalized_block():
@@ -76,3 +79,33 @@ def test_real_model(runtime, path, tmp_path):
     module = circleopt.load(path)
     inputs = random_inputs(module)
     assert_same_values(opinion(runtime, module, inputs, tmp_path), run(module, inputs))
+
+
+def faults_on(runtime, module, folder):
+    """None if the runtime refuses the model as it came, or is wrong about it."""
+    inputs, optimized = random_inputs(module), module.copy()
+    circleopt.optimize(optimized)
+    if runtime == "onert" and ONERT_LACKS & op_counts(optimized).keys():
+        return None
+    try:
+        expected = run(module, inputs)
+        before = opinion(runtime, module, inputs, folder, optimized=False)
+    except RunError:
+        return None
+    if any(compare(*pair).fault for pair in zip(expected, before, strict=True)):
+        return None
+    after = opinion(runtime, module, inputs, folder)
+    return [fault for pair in zip(expected, after, strict=True) if (fault := compare(*pair).fault)]
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_random_graphs_still_run_where_they_ran(runtime, tmp_path):
+    modules = {seed: random_module(Random(seed), most_steps=3) for seed in range(40)}
+    faults = {
+        seed: found
+        for seed, module in modules.items()
+        if all(node.type.static_shape for node in module.main.inputs)
+        and (found := faults_on(runtime, module, tmp_path)) is not None
+    }
+    assert len(faults) >= 10
+    assert {seed: found for seed, found in faults.items() if found} == {}

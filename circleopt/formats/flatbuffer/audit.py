@@ -277,8 +277,6 @@ def _mend_tensor(tensor: Record) -> None:
 def _out_of_range(
     what: str, indices: Sequence[int], items: Sized, optional: bool = False
 ) -> list[str]:
-    count, faults = len(items), []
-    for index in indices:
-        if not -optional <= index < count and len(faults) < 10:
-            faults.append(f"{what} {index} is out of range (there are {count})")
-    return faults
+    count = len(items)
+    stray = [index for index in indices if not -optional <= index < count]
+    return [f"{what} {index} is out of range (there are {count})" for index in stray[:10]]

@@ -91,20 +91,33 @@ _HISTORY = """
 
 def raised(entry: Metadata, operators: Iterable[tuple[str, int]]) -> Metadata:
     """The entry, naming a later release if one of these operators and versions needs that."""
-    stated = re.fullmatch(rb"(\d{1,4}(?:\.\d{1,4})+)\0*", entry.data.view())
-    if not stated:
+    later = releases_after(entry)
+    needs = [(later[operator], operator) for operator in operators if operator in later]
+    if not needs:
         return entry
-    wanted = {name if version == 1 else f"{name}:{version}" for name, version in operators}
-    release, needs = "", None
+    release, (name, version) = max(needs, key=lambda need: (_numbers(need[0]), need[1]))
+    cause = name if version == 1 else f"{name} version {version}"
+    warn(f"{NAME} rises from {_stated(entry)} to {release}, for {cause}")
+    return Metadata(NAME, Blob(release.encode().ljust(16, b"\0")))
+
+
+def releases_after(entry: Metadata) -> dict[tuple[str, int], str]:
+    """The operators and versions that are newer than the entry says, each with its release."""
+    if not (stated := _stated(entry)):
+        return {}
+    later, release = {}, None
     for word in _HISTORY.split():
         if word[0].isdigit():
-            release = word
-        elif word in wanted:
-            needs = release, word.replace(":", " version ")
-    if needs is None or _numbers(needs[0]) <= _numbers(stated[1].decode()):
-        return entry
-    warn(f"{NAME} rises from {stated[1].decode()} to {needs[0]}, for {needs[1]}")
-    return Metadata(NAME, Blob(needs[0].encode().ljust(16, b"\0")))
+            release = word if _numbers(word) > _numbers(stated) else None
+        elif release:
+            name, _, version = word.partition(":")
+            later[name, int(version or 1)] = release
+    return later
+
+
+def _stated(entry: Metadata) -> str | None:
+    found = re.fullmatch(rb"(\d{1,4}(?:\.\d{1,4})+)\0*", entry.data.view())
+    return found[1].decode() if found else None
 
 
 def _numbers(release: str) -> list[int]:

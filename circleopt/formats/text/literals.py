@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import binascii
-import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -28,7 +27,6 @@ ENUMS = {
     if isinstance(kind, type) and issubclass(kind, IntEnum) and kind is not IntEnum
 }
 _MAX_AXIS_TOKENS = 2000
-_JSON = (str, int, float, tuple, dict, type(None))
 
 
 class Declared(NamedTuple):
@@ -161,9 +159,17 @@ class Literals:
 
     def plain(self, value: Any, token: int) -> Any:
         """A value as JSON has it, which is what attributes and flexbuffers can hold."""
-        if not all(isinstance(part, _JSON) for part in storage.parts(value)):
-            raise self.tokens.error("only numbers, strings, lists and records fit here", token)
-        return json.loads(json.dumps(value))
+        match value:
+            case None | bool():
+                return value
+            case tuple():
+                return [self.plain(item, token) for item in value]
+            case dict():
+                return {key: self.plain(item, token) for key, item in value.items()}
+        for kind in (str, int, float):
+            if isinstance(value, kind):
+                return kind(value)
+        raise self.tokens.error("only numbers, strings, lists and records fit here", token)
 
     def flexbuffer(self, record: dict[str, Any], token: int) -> bytes:
         from flatbuffers import flexbuffers

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from circleopt.errors import ShapeError
+from circleopt.formats.flatbuffer import releases
 from circleopt.formats.flatbuffer.versions import required_version
 from circleopt.formats.text import VERSION, operators, spelling, storage
 from circleopt.formats.text.functions import default_output_name
@@ -80,6 +81,14 @@ class Printer:
                 for key, n in ports.items()
             }
         )
+
+    @cached_property
+    def too_new(self) -> set[tuple[str, int]]:
+        """The operators and versions for which a writer raises min_runtime_version, if new."""
+        entries = (
+            [e for e in self.module.metadata if e.name == releases.NAME] if self.module else []
+        )
+        return {operator for entry in entries for operator in releases.releases_after(entry)}
 
     @cached_property
     def holders(self) -> Counter[Blob]:
@@ -228,7 +237,10 @@ class FunctionPrinter:
         gaps = None in node.operands or any(result.type.shape is None for result in node.results)
         if gaps or "slots" in self.graph.extras or node in self.unchecked:
             return False
-        return bool(node.extras["version"] == required_version(node))
+        version = required_version(node)
+        return (
+            node.extras["version"] == version and (node.code, version) not in self.printer.too_new
+        )
 
 
 def _shortened(name: str) -> str:
