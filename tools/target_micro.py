@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import circleopt
-from circleopt import files
 from circleopt.runtime.child import RunError
-from circleopt.targets import rejections
+from circleopt.targets.target import rejections
 from tests.support import child, random_inputs, run, to_bytes
-from tests.targets.micro import run_on_micro
+from tests.targets.micro import agrees, run_on_micro
 
 
 def outcome(module: circleopt.Module, inputs: list, expected: list | None) -> str:
@@ -26,13 +25,7 @@ def outcome(module: circleopt.Module, inputs: list, expected: list | None) -> st
         actual = child.call(run_on_micro, to_bytes(module), inputs, len(module.main.outputs))
     except RunError:
         return "fails"
-    # The two runtimes round quantized arithmetic differently, so there only nonsense is caught.
-    tolerance = 0.1 if any(node.type.quantization for node in module.main.nodes) else 1e-4
-    for got, want in zip(actual, expected or (), strict=False):
-        limit = tolerance * np.abs(want.astype(float)).max(initial=0)
-        if not np.allclose(got.reshape(want.shape).astype(float), want, rtol=0, atol=limit):
-            return "is wrong"
-    return "runs"
+    return "runs" if agrees(module, actual, expected or ()) else "is wrong"
 
 
 def inputs_for(path: Path, module: circleopt.Module) -> list:
@@ -47,7 +40,7 @@ def main(paths: list[Path]) -> None:
     running, mistaken = [0, 0], 0
     for path in paths:
         module = circleopt.load(path)
-        files.convert(module, "tflite")
+        circleopt.convert(module, "tflite")
         inputs = inputs_for(path, module)
         try:
             expected = run(module, inputs)

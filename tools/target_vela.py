@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import circleopt
-from circleopt.nodes import Custom
+from circleopt import DType
+from circleopt.nodes import Const, Custom
 from circleopt.targets import find_target
 
 ACCELERATORS = {"ethos-u55": "ethos-u55-128", "ethos-u85": "ethos-u85-256"}
@@ -47,6 +48,16 @@ def compile_with_vela(module: circleopt.Module, target: str) -> Compiled:
     return Compiled(names, len(left), int(float(summary["cycles_total"])))
 
 
+def without_int4(module: circleopt.Module) -> circleopt.Module:
+    """Vela crashes on reading an int4 weight of a float operator, so it gets the values as int8."""
+    main = (module := module.copy()).main
+    for node in list(main.nodes):
+        if isinstance(node, Const) and node.type.dtype is DType.INT4:
+            wide = node.type.with_dtype(DType.INT8, node.type.quantization)
+            main.replace(node, Const(node.array.astype("int8"), type=wide))
+    return module
+
+
 def disagreements(module: circleopt.Module, target: str) -> Counter[str]:
     """Operators are matched by their results, which get names of their own for that."""
     module = module.copy()
@@ -54,7 +65,7 @@ def disagreements(module: circleopt.Module, target: str) -> Counter[str]:
     public = {output.x: output.name for output in module.main.outputs if output.name}
     for index, result in enumerate(r for node in operators for r in node.results):
         module.main.describe(result, name=public.get(result, f"tensor {index}"))
-    on_cpu = compile_with_vela(module, target).on_cpu
+    on_cpu = compile_with_vela(without_int4(module), target).on_cpu
     found: Counter[str] = Counter()
     for node in operators:
         reasons = find_target(target).reasons(node)

@@ -43,10 +43,10 @@ def rejection_lines(
 def fit_lines(fit: Fit, partitioned: bool) -> Iterator[str]:
     """The end of the summary of `circleopt IN OUT --target`."""
     if fit.rejections:
-        yield f"{_count(len(fit.rejections), 'operator')} still won't run on {fit.target}:"
+        yield f"{_count(len(fit.rejections), 'operator')} still won't run on {fit.name}:"
         yield from _groups(fit.rejections, limit=BRIEF)
     else:
-        yield f"{fit.target} runs every operator"
+        yield f"{fit.name} runs every operator"
     if partitioned:
         yield from _region_lines(fit)
 
@@ -56,7 +56,7 @@ def _region_lines(fit: Fit) -> Iterator[str]:
 
     share = f"{fit.mac_share:.1%} of the MACs" if fit.macs else "no MACs in the model"
     yield (
-        f"{_count(len(fit.regions), 'region')} for {fit.target}: {share}, "
+        f"{_count(len(fit.regions), 'region')} for {fit.name}: {share}, "
         f"{fit.crossing_bytes:,} bytes cross in and out"
     )
     largest = set(sorted(fit.regions, key=lambda r: (-r.macs, -r.ops))[:BRIEF_REGIONS])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node
@@ -12,12 +12,15 @@ from circleopt.shape_infer.rules import ints
 from circleopt.targets.target import Constraint
 from circleopt.types import DType
 
+Reasons: TypeAlias = Iterator[str | None]
+
 # Operands that say how an operator works, or hold its weights, as against what flows through it.
-_PARAMETERS = frozenset((
-    "axes", "axis", "begin", "bias", "block_shape", "crops", "depth", "end", "filter", "indices",
-    "multiples", "output_shape", "paddings", "parameters", "perm", "resource", "shape", "size",
-    "sizes", "start", "strides", "weights", "feature_weights", "time_weights", "state",
-))  # fmt: skip
+SETTINGS = (
+    "axes", "axis", "begin", "block_shape", "crops", "depth", "end", "multiples", "output_shape",
+    "paddings", "perm", "shape", "size", "sizes", "strides",
+)  # fmt: skip
+WEIGHTS = ("bias", "feature_weights", "filter", "time_weights", "weights")
+_PARAMETERS = {*SETTINGS, *WEIGHTS, "indices", "parameters", "resource", "start", "state"}
 
 
 def data_inputs(n: Node) -> list[Node]:
@@ -105,7 +108,7 @@ def dtypes(names: str) -> Constraint:
 def dtype_of(operand: str, names: str) -> Constraint:
     """`operand` may be "result"."""
     allowed = dtype_list(names)
-    what = {"x": "input"}.get(operand, operand)
+    what = {"x": "input", "y": "second input", "weights": "weight"}.get(operand, operand)
 
     def constraint(n: Node) -> str | None:
         tensor = n if operand == "result" else getattr(n, operand)
@@ -150,6 +153,7 @@ def activations(*allowed: Act) -> Constraint:
 
 
 clamps_only = activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1)
+NO_IMPLIED_AXES = (option("ellipsis_mask", 0), option("new_axis_mask", 0))
 
 
 def static_past_batch(n: Node) -> str | None:
@@ -184,9 +188,7 @@ def same_quantization(n: Node) -> str | None:
     expected = n.results[0].type.quantization
     for tensor in data_inputs(n):
         if (found := tensor.type.quantization) != expected:
-            return (
-                f"an input is quantized as {found}, but its result as {expected}; they must match"
-            )
+            return f"its input is quantized as {found}, its result as {expected}; they must match"
     return None
 
 
@@ -201,6 +203,21 @@ def plain_weights(n: Node) -> str | None:
 def ungrouped(n: op.Conv2D) -> str | None:
     channels, per_group = nhwc(n.x)[3], nhwc(n.filter)[3]
     return within("number of groups", max(1, channels // max(1, per_group)), [1])
+
+
+def channel_multiplier(n: op.DepthwiseConv2D) -> int:
+    return nhwc(n.filter)[3] // max(1, nhwc(n.x)[3])
+
+
+def stated_multiplier(n: op.DepthwiseConv2D) -> str | None:
+    """LiteRT's own kernel goes by the shapes, so files with a wrong one exist."""
+    return within("depth_multiplier", n.depth_multiplier, [channel_multiplier(n)])
+
+
+def one_alignment(n: op.ResizeBilinear | op.ResizeNearestNeighbor) -> str | None:
+    if n.align_corners and n.half_pixel_centers:
+        return "it sets both align_corners and half_pixel_centers; only one may be set"
+    return None
 
 
 def custom(*known: str) -> Constraint:

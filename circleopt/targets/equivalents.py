@@ -13,14 +13,16 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.dispatch import Table
+from circleopt.kernels import CLAMPS
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.passes.build import transpose
 from circleopt.passes.lowering import ACTIVATIONS, expanded
 from circleopt.passes.patterns.decompose import decompose_hardswish, decompose_softmax
+from circleopt.shape_infer.movement import permutation
 from circleopt.shape_infer.rules import ints
-from circleopt.targets.constraints import axes_of
+from circleopt.targets.constraints import axes_of, channel_multiplier
 from circleopt.targets.forms import Inexpressible, sliced, taken, view
-from circleopt.targets.partition import copied
+from circleopt.targets.partition import copy_node
 from circleopt.types import Dim, DType, Type, dim
 from circleopt.types.dtype import Array
 
@@ -150,13 +152,21 @@ def _select(n: op.Select) -> Ways:
 
 @_ways(op.TransposeConv)
 def _unfused(n: op.TransposeConv) -> Ways:
-    if n.type.dtype is DType.FLOAT32 and n.fused_activation_function in (
-        Act.RELU,
-        Act.RELU6,
-        Act.RELU_N1_TO_1,
-    ):
+    if n.type.dtype is DType.FLOAT32 and n.fused_activation_function in CLAMPS:
         plain = n.with_fields(fused_activation_function=Act.NONE)
         yield ACTIVATIONS[n.fused_activation_function](plain)
+
+
+@_ways(op.DepthwiseConv2D)
+def _restated_multiplier(n: op.DepthwiseConv2D) -> Ways:
+    if isinstance(_shape(n.x)[-1], int):
+        yield n.with_fields(depth_multiplier=channel_multiplier(n))
+
+
+@_ways(op.FullyConnected)
+def _flattened_first(n: op.FullyConnected) -> Ways:
+    if not n.keep_num_dims:
+        yield n.with_fields(x=view(n.x, [_shape(n)[0], _shape(n.weights)[-1]]))
 
 
 @_ways(op.BatchMatMul)
@@ -182,6 +192,12 @@ def _as_reshape(n: op.View) -> Ways:
     fixed = isinstance(n, op.Reshape) and isinstance(n.shape, Const | None)
     if not fixed or isinstance(n.x, op.View | Const):
         yield view(n.x, n.type.shape)
+
+
+@_ways(op.Transpose)
+def _counted_from_the_front(n: op.Transpose) -> Ways:
+    if perm := permutation(n):
+        yield op.Transpose(n.x, i32(perm))
 
 
 @_ways(op.BroadcastTo)
@@ -253,14 +269,16 @@ def _split(n: op.Split | op.SplitV) -> Ways:
 
 @_ways(op.Slice, op.StridedSlice)
 def _slice(n: op.Slice | op.StridedSlice) -> Ways:
-    """One part of a SplitV for each axis. Slices that share out a tensor then share that."""
-    ranges = taken(n)
-    if ranges and all(each.step == 1 for each in ranges.values()):
-        x = n.x
-        for axis, kept in ranges.items():
+    """A Gather or part of a SplitV for each axis. Slices that share out a tensor share that."""
+    x = n.x
+    for axis, kept in (taken(n) or {}).items():
+        if kept.step == 1:
             lengths = [kept.start, len(kept), _shape(n.x)[axis] - kept.stop]
             parts = [length for length in lengths if length]
             x = op.SplitV(x, i32(parts), i32(axis), num_splits=len(parts)).results[kept.start > 0]
+        else:
+            x = op.Gather(x, i32(kept), axis=axis)
+    if x is not n.x:
         yield view(x, n.type.shape)
 
 
@@ -279,12 +297,10 @@ def _reverse(n: op.ReverseV2) -> Ways:
 def _gather_nd(n: op.GatherNd) -> Ways:
     """A Gather from the addressed axes, merged into one."""
     *_, depth = _shape(n.indices) or [None]
+    if not isinstance(depth, int) or not depth:
+        return
     addressed, rest = _shape(n.x)[:depth], _shape(n.x)[depth:]
-    if (
-        not isinstance(depth, int)
-        or not depth
-        or not all(isinstance(s, int) for s in addressed[1:])
-    ):
+    if not all(isinstance(size, int) for size in addressed[1:]):
         return
     rows = dim.mul(*addressed)
     if isinstance(rows, int) and rows >= 1 << 31:
@@ -319,6 +335,5 @@ def _inlined(n: op.StablehloComposite) -> Ways:
     copies: dict[Node | None, Any] = {None: None, **dict(zip(callee.inputs, n.inputs, strict=True))}
     for node in callee.ordered():
         if node not in copies and not isinstance(node, op.Output):
-            copy = copied(node, [copies[x] for x in node.operands])
-            copies.update({node: copy, **dict(zip(node.results, copy.results, strict=True))})
+            copy_node(node, copies)
     yield [copies[output.x] for output in callee.outputs]

@@ -15,6 +15,7 @@ from circleopt.graph import Graph
 from circleopt.kernels import runs
 from circleopt.nodes import Effect, Foreign, Node, Out, View
 from circleopt.nodes.base import unattached
+from circleopt.passes import lowering
 from circleopt.passes.shapes import infer_shapes
 from circleopt.phase import GraphPass, Pass
 from circleopt.rewriting import restricted, try_replace
@@ -52,6 +53,14 @@ def inline_buffers(graph: Graph) -> bool:
     return bool(outside)
 
 
+@GraphPass
+def separate_outputs(graph: Graph) -> bool:
+    """Add now the Reshapes that saving would add, so that the target has its say on them."""
+    crowded = bool(lowering.crowded_outputs(graph))
+    lowering.separate_outputs(graph)
+    return crowded
+
+
 class Legalizer:
     """For one run: the pass that legalizes, and the restriction on all the others."""
 
@@ -64,7 +73,8 @@ class Legalizer:
     def around(self, stages: Sequence[Sequence[Pass]]) -> list[list[Pass]]:
         """The stages, with this pass last: what the others remove needs no legalizing."""
         *earlier, final = stages or [[infer_shapes]]
-        return [[set_op_versions, inline_buffers], *map(list, earlier), [*final, self]]
+        storage = [set_op_versions, inline_buffers]  # again, for the operators that get inlined
+        return [[*storage], *map(list, earlier), [*final, *storage, separate_outputs, self]]
 
     # The restriction
 
@@ -170,7 +180,8 @@ def _candidates(node: Node) -> Iterator[Heirs]:
     if all(x is None or x.type.shape is not None for x in (*node.operands, *node.results)):
         for found in chain(at_other_ranks(node), equivalents(node)):
             heirs = found.results if isinstance(found, Node) else found
-            if not set(heirs) & set(node.results):
+            read = {x for new in unattached(heirs) for x in new.operands}
+            if not {*heirs, *read} & set(node.results):  # what still reads the node is no cure
                 yield [typed(heir) for heir in heirs]
 
 

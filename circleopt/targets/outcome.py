@@ -24,7 +24,8 @@ class Region(NamedTuple):
 class Fit(NamedTuple):
     """A dynamic axis counts as 1 in these figures."""
 
-    target: str
+    name: str
+    """The target's."""
     rejections: list[Problem]
     regions: list[Region]
     macs: int
@@ -50,6 +51,10 @@ class Fit(NamedTuple):
         return cls(target.name, problems, regions, sum(work.values()))
 
     @property
+    def target(self) -> str:
+        return self.name
+
+    @property
     def mac_share(self) -> float:
         """The part of the model's MACs that lies in the regions; 0 where it has none."""
         return sum(region.macs for region in self.regions) / (self.macs or 1)
@@ -61,7 +66,7 @@ class Fit(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         fields = ("subgraph", "operator", "op", "name", "reasons")
         return {
-            "name": self.target,
+            "name": self.name,
             "rejections": [{key: getattr(p, key) for key in fields} for p in self.rejections],
             "regions": [region._asdict() for region in self.regions],
             "macs": self.macs,

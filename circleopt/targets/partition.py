@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
 from circleopt.graph import Graph
@@ -29,22 +30,23 @@ from circleopt.shape_infer import infer_untyped
 from circleopt.targets.target import Target, faults
 
 _OF_THE_CALLER = ("operator_slot", "tensor_slot")
+_OF_THE_TENSOR = ("stored_shape", "min", "max", "unnamed")
 
 
 def outline_regions(module: Module, target: Target) -> int:
     """Outline each largest acyclic region of supported operators; returns how many there were."""
     module.gather_graphs()
     names = {graph.name for graph in module.graphs}
-    fresh = (name for i in range(1 << 62) if (name := f"{target.name}_{i}") not in names)
-    count = 0
+    fresh = (name for i in count() if (name := f"{target.name}_{i}") not in names)
+    outlined = 0
     for graph in _host_graphs(module):
         infer_untyped(graph)
         regions, constants = _regions(graph, target)
         for region in regions:
             _outline(graph, region, constants, next(fresh), target.name)
-        count += len(regions)
+        outlined += len(regions)
     module.gather_graphs()
-    return count
+    return outlined
 
 
 def _host_graphs(module: Module) -> list[Graph]:
@@ -129,10 +131,8 @@ def _outline(
     for node in members:
         for x in node.operands:
             if x is not None and x not in copies:
-                stored = {k: v for k, v in x.extras.items() if k == "stored_shape"}
-                copies[x] = arguments[x] = Input(name=x.name, type=x.type, extras=stored)
-        copy = copied(node, [copies[x] for x in node.operands])
-        copies.update({node: copy, **dict(zip(node.results, copy.results, strict=True))})
+                copies[x] = arguments[x] = Input(**_as_tensor(x))
+        copy_node(node, copies)
     inside = set(region)
     leaving = [r for node in region for r in node.results if not inside.issuperset(r.users)]
     if not leaving:  # dead code
@@ -151,7 +151,7 @@ def _outline(
         composite_attributes=bytes(flexbuffers.Dumps({"compiler": compiler})),
     )
     for index, result in enumerate(leaving):
-        Out(call, index, name=result.name, type=result.type, extras=_tensor_extras(result))
+        Out(call, index, **_as_tensor(result))
     graph.add(call, position=region[-1].position)
     for result, out in zip(leaving, call.results, strict=True):
         for user, index in list(result.uses):
@@ -172,19 +172,21 @@ def _with_constants(region: Iterable[Node], constants: set[Node]) -> list[Node]:
     return list(order)
 
 
-def _tensor_extras(node: Node) -> dict[str, object]:
-    return {k: v for k, v in node.extras.items() if k in ("stored_shape", "min", "max")}
+def _as_tensor(node: Node) -> dict[str, Any]:
+    """The fields that make another node stand for the same tensor."""
+    extras = {key: value for key, value in node.extras.items() if key in _OF_THE_TENSOR}
+    return {"name": node.name, "type": node.type, "extras": extras}
 
 
-def copied(node: Node, operands: list[Node | None]) -> Node:
-    """The very same node, for another graph."""
+def copy_node(node: Node, copies: dict[Node | None, Any]) -> None:
+    """Enter the very same node, for another graph, among the `copies` of its operands."""
 
     def fields(of: Node) -> dict[str, Any]:
         extras = {key: value for key, value in of.extras.items() if key not in _OF_THE_CALLER}
         return {"name": of.name, "type": of.type, "extras": extras}
 
-    copy = type(node).from_operands(operands, **fields(node), **node.options)
+    operands = [copies[x] for x in node.operands]
+    copies[node] = copy = type(node).from_operands(operands, **fields(node), **node.options)
     if isinstance(copy, Multiple):
         for index, result in enumerate(node.results):
-            Out(copy, index, **fields(result))
-    return copy
+            copies[result] = Out(copy, index, **fields(result))

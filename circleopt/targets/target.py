@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
+from itertools import chain
 from typing import Any, TypeAlias
 
 from circleopt.errors import Problem, UsageError, printable, suggestion
@@ -40,6 +41,8 @@ class Target:
     ) -> None:
         if not name or not isinstance(name, str):
             raise UsageError(f"a target needs a name, not {name!r}")
+        if not isinstance(operators, Mapping):
+            raise UsageError(f"target {name!r} needs a dict from node classes to constraints")
         for key in operators:
             for cls in key if isinstance(key, tuple) else (key,):
                 if not (isinstance(cls, type) and issubclass(cls, Node)):
@@ -73,10 +76,8 @@ def faults(target: Target, node: Node) -> dict[object, list[str]]:
     """The reasons against an operator by their constraint; by its class, for not being listed."""
     cls = type(node)
     if cls not in target._by_class:
-        rows = [row for key, row in target.operators.items() if issubclass(cls, key)] or [
-            (_unlisted,)
-        ]
-        target._by_class[cls] = (*(each for row in rows for each in row), *target.constraints)
+        rows = [row for key, row in target.operators.items() if issubclass(cls, key)]
+        target._by_class[cls] = (*(chain(*rows) if rows else [_unlisted]), *target.constraints)
     found: dict[object, list[str]] = {}
     for constraint in target._by_class[cls]:
         answer = constraint(node)
@@ -92,7 +93,7 @@ def find_target(target: str | Target) -> Target:
     """The built-in target of this name; a Target stands for itself."""
     if isinstance(target, Target):
         return target
-    if target not in BUILT_IN:
+    if not isinstance(target, str) or target not in BUILT_IN:
         hint = suggestion(str(target), BUILT_IN) or "."
         raise UsageError(f"there is no target {target!r}{hint} There are: {', '.join(BUILT_IN)}")
     targets: list[Target] = import_module(f"{__package__}.devices.{BUILT_IN[target]}").TARGETS
@@ -108,6 +109,7 @@ def region_of(node: Node) -> Graph | None:
 
 
 def rejected(module: Module, target: Target) -> dict[Node, Problem]:
+    """Every operator that the target will not run, with its place and all its reasons."""
     module.gather_graphs()
     for graph in reversed(module.graphs):
         infer_untyped(graph)
@@ -125,5 +127,4 @@ def rejected(module: Module, target: Target) -> dict[Node, Problem]:
 
 
 def rejections(module: Module, target: str | Target) -> list[Problem]:
-    """Every operator that the target will not run, each with all its reasons."""
     return list(rejected(module, find_target(target)).values())

@@ -2,16 +2,15 @@
 
 from importlib.util import find_spec
 
-import numpy as np
-
 import circleopt
 from circleopt import validate
+from circleopt.nodes import View
 from circleopt.runtime.child import RunError
 from circleopt.targets.outcome import fixed_by
 from circleopt.targets.target import faults, find_target, rejected
 from tests.fuzzing.promises import Breach, interface
 from tests.support import child, to_bytes
-from tests.targets.micro import run_on_micro
+from tests.targets.micro import agrees, run_on_micro
 
 
 def breach(subject, name):
@@ -31,8 +30,10 @@ def _faults(subject, target):
     yield from _faults_of_result(subject, saved, target=target)
     if len(on_disk := rejected(saved, target)) != len(left):
         yield "a true summary", f"it lists {left}, but the file has {[*on_disk.values()]}"
-    if new := [v for k, v in _kinds_of_fault(saved, target).items() if k not in kinds]:
-        yield "no new fault", new[0]
+    # The Reshapes at the ends of a lowered chain stay on the host in the place of what they frame.
+    new = [v for k, v in _kinds_of_fault(saved, target, spare=View).items() if k not in kinds]
+    if new or (left and not before):
+        yield "no new fault", str(new or left)
     fixed = fixed_by(lambda m: circleopt.optimize(m, target=target), subject.module, target)
     if (len(fixed) == len(before)) != (not left):
         yield "a true forecast", f"it fixes {len(fixed)} of {len(before)}, and leaves {left}"
@@ -50,8 +51,9 @@ def _faults(subject, target):
             yield "regions left alone", "a default run changed one"
 
 
-def _kinds_of_fault(module, target):
-    found = (each for node in rejected(module, target) for each in faults(target, node).items())
+def _kinds_of_fault(module, target, spare=()):
+    nodes = [node for node in rejected(module, target) if not isinstance(node, spare)]
+    found = (each for node in nodes for each in faults(target, node).items())
     return {kind: reasons[0] for kind, reasons in found}
 
 
@@ -73,7 +75,7 @@ def _faults_of_result(subject, saved, **options):
 
 
 def _faults_on_micro(subject, module):
-    """Micro takes dynamic axes at their stored sizes, and rounds quantized values otherwise."""
+    """Micro cannot resize an input, so only models of fixed shapes can be compared."""
     _, inputs, expected = subject.reference.sessions[0][0]
     if any(node.type.static_shape is None for node in module.main.inputs):
         return
@@ -83,11 +85,5 @@ def _faults_on_micro(subject, module):
     except RunError as error:
         yield "running on the device", str(error)
         return
-    tolerance = 0.1 if any(node.type.quantization for node in module.main.nodes) else 1e-4
-    for got, want in zip(actual, expected, strict=True):
-        limit = tolerance * np.abs(want.astype(float)).max(initial=0) + (tolerance > 0.01)
-        if got.size != want.size or not np.allclose(
-            got.astype(float).ravel(), want.ravel(), rtol=0, atol=limit, equal_nan=True
-        ):
-            if subject.well_conditioned():
-                yield "the same answers on the device", ""
+    if not agrees(module, actual, expected) and subject.well_conditioned():
+        yield "the same answers on the device", ""

@@ -3,7 +3,7 @@
 import circleopt
 from circleopt import Target
 from circleopt.nodes import Node
-from circleopt.targets import rejections
+from circleopt.targets.target import rejections
 from tests.support import assert_same_values, op_counts, random_inputs, run, to_bytes
 
 

@@ -5,8 +5,7 @@ import circleopt
 from circleopt import CircleOptError, DType, Quantization, Target, Type
 from circleopt import nodes as op
 from circleopt.nodes import Const, MirrorPadMode, Padding, i32
-from circleopt.targets import find_target, rejections
-from circleopt.targets.target import BUILT_IN
+from circleopt.targets.target import BUILT_IN, find_target, rejections
 from tests.support import model, tensor, weights
 from tests.targets.samples import DTYPES, samples
 from tests.targets.test_partition import assert_partitions, outline
@@ -93,6 +92,12 @@ def pad(cls, x, axis, amount, **options):
     return cls(x, i32([0, amount * (i == axis)] for i in range(4)), **options)
 
 
+def custom(code):
+    node = op.Custom([tensor(2)], custom_code=code)
+    op.Out(node, 0, type=Type("f32", [2]))
+    return node
+
+
 def twice(cls, x):
     return cls(x, x)
 
@@ -157,13 +162,15 @@ LIMITS = {
         (lambda v: op.Softmax(tensor(2, 2), beta=v), 1.0, 2.0, "beta is 2.0; it must be 1"),
         (lambda v: op.Gather(tensor(4, 2), i32(v)), [1], [[1]], "rank is 2; it must be 1"),
         (lambda v: op.Cast(tensor(2), type=Type(v)), "i32", "i8", "casts float32 to int8"),
+        (lambda v: op.FullyConnected(tensor(8 // v, v), weights(3, 8)), 8, 4, "last axis is 4"),
+        (lambda v: twice(v, tensor(2)), op.Mul, op.Sub, "reads one tensor twice"),
         (lambda v: op.PRelu(tensor(1, 2, 2, 3), weights(v)), 3, 1, "slope has shape [1]"),
         (
             lambda v: pad(op.MirrorPad, tensor(1, 4, 4, 2), 1, 1, mode=v),
             *(MirrorPadMode.REFLECT, MirrorPadMode.SYMMETRIC, "SYMMETRIC; it must be REFLECT"),
         ),
         (
-            lambda v: op.Cast(twice(op.Less, tensor(2)), type=Type(v)),
+            lambda v: op.Cast(op.Less(tensor(2), Const(0.0)), type=Type(v)),
             *("f32", "i32", "read by CAST; it must go to one CAST or SELECT that gives floats"),
         ),
     ],
@@ -172,7 +179,11 @@ LIMITS = {
         (lambda v: op.Transpose(tensor(*[2] * v), i32(range(v))), 5, 6, "6; the limit is 5"),
         (lambda v: op.Gather(tensor(4), Const(np.zeros(1, v))), "int32", "int64", "is int64"),
         (lambda v: op.FullyConnected(tensor(1, 2), stored(2, 2, dtype=v)), "f32", "i8", "is int8"),
-        (lambda v: op.Custom([tensor(2)], custom_code=v), "SignalRfft", "Mine", "'Mine'"),
+        (custom, "SignalRfft", "Mine", "'Mine'"),
+        (lambda v: op.Transpose(tensor(2, 3), i32([v, 0])), 1, -1, "no axis may be negative"),
+        (lambda v: op.Reshape(tensor(2, dtype=v), i32([2, 1])), "i32", "string", "string tensors"),
+        (lambda v: op.ReduceMax(q(4), i32([0]), type=scaled(v)), 0.5, 0.25, "they must match"),
+        (lambda v: op.Abs(tensor(None, v)), 2, None, "axis 1 is dynamic"),
     ],
 }
 

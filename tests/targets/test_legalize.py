@@ -5,8 +5,8 @@ import circleopt
 from circleopt import DType, Graph, Quantization, Target, Type
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Padding, i32
-from circleopt.targets import rejections
 from circleopt.targets.constraints import tensors
+from circleopt.targets.target import rejections
 from tests.support import model, op_counts, run, tensor, to_bytes, weights
 from tests.targets.support import (
     assert_legalizes,

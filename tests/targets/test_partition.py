@@ -7,7 +7,7 @@ import circleopt
 from circleopt import Graph, Module, Type
 from circleopt import nodes as op
 from circleopt.nodes import Const, i32
-from circleopt.targets import rejections
+from circleopt.targets.target import rejections
 from tests.support import model, random_inputs, run, shared_models, tensor, to_bytes, weights
 from tests.targets.support import assert_settled, without
 

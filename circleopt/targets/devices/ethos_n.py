@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from circleopt import nodes as op
 from circleopt.nodes import Node, Padding
 from circleopt.shape_infer.rules import ints
 from circleopt.targets import constraints as c
-from circleopt.targets.constraints import at_most, by, nhwc, pair, scale, sizes, within
+from circleopt.targets.constraints import Reasons, at_most, by, nhwc, pair, scale, sizes, within
 from circleopt.targets.target import Operators, Target
-
-Reasons = Iterator[str | None]
 
 _KERNEL_SIZES = (1, 2, 3, 5, 7, 9)
 _BRICK_DEPTH = 16
@@ -79,7 +76,7 @@ def _kernel(n: op.Conv2D | op.DepthwiseConv2D | op.TransposeConv) -> Reasons:
 
 
 def _channel_multiplier(n: op.DepthwiseConv2D) -> str | None:
-    return within("channel multiplier", nhwc(n.filter)[3] // max(1, nhwc(n.x)[3]), [1])
+    return within("channel multiplier", c.channel_multiplier(n), [1])
 
 
 def _one_row(n: op.FullyConnected) -> Reasons:
@@ -113,6 +110,7 @@ def _max_pool(n: op.MaxPool2D) -> Reasons:
         if window == (3, 3):
             yield at_most("input width, with a 3x3 window,", image[1], _WIDEST_3X3_POOL)
         # The windows have to end on the last element, or on one of padding behind both axes.
+        # For 3x3, SUPPORTED.md has odd and even the other way round; this is what the driver tests.
         odd, same = {size % 2 for size in image}, n.padding is Padding.SAME
         if window == (2, 2) and same and len(odd) > 1:
             yield f"its input is {by(image)}; both sizes must be even, or both odd"
@@ -220,10 +218,9 @@ def _target(name: str, types: str) -> Target:
         op.Resize: [_resize],
         op.Transpose: [_batch_stays],
     }  # fmt: skip
-    fixed = ("filter", "weights", "bias", "axis", "axes", "paddings", "perm", "shape", "size")
     everywhere = [
+        *(c.max_rank(4), _one_batch, c.static_past_batch, c.constant(*c.SETTINGS, *c.WEIGHTS)),
         *(c.dtypes(types), c.quantized, c.per_tensor, c.plain_weights, c.clamps_only),
-        *(c.max_rank(4), _one_batch, c.static_past_batch, c.constant(*fixed, "sizes")),
     ]
     return Target(name, operators, everywhere)
 

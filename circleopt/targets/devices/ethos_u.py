@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,11 +11,9 @@ from circleopt.nodes import Node, Padding
 from circleopt.shape_infer.rules import ints
 from circleopt.shape_infer.slicing import strided_slice_steps
 from circleopt.targets import constraints as c
-from circleopt.targets.constraints import at_most, by, nhwc, pair, sizes, within
+from circleopt.targets.constraints import Reasons, at_most, by, nhwc, pair, sizes, within
 from circleopt.targets.target import Constraint, Operators, Target
 from circleopt.types import DType
-
-Reasons = Iterator[str | None]
 
 _LONGEST_AXIS = 1 << 16
 _WEIGHT_SUM = 127 << 16
@@ -135,8 +132,6 @@ def _resize_u55(n: op.ResizeBilinear | op.ResizeNearestNeighbor) -> Reasons:
 
 
 def _resize_u85(n: op.ResizeBilinear | op.ResizeNearestNeighbor) -> Reasons:
-    if n.align_corners and n.half_pixel_centers:
-        yield "it sets both align_corners and half_pixel_centers; only one may be set"
     for factor in _factors(n):
         yield at_most("scale factor", math.ceil(factor), 2048 if n.align_corners else 1024)
         if isinstance(n, op.ResizeBilinear) and (factor < 1 or math.frexp(factor)[0] != 0.5):
@@ -247,7 +242,7 @@ _EVERYWHERE = [
     c.static_past_batch,
     c.per_tensor,
     c.plain_weights,
-    c.constant("axes", "axis", "begin", "end", "paddings", "perm", "size", "sizes", "strides"),
+    c.constant(*c.SETTINGS),
 ]
 _WEIGHTED = (op.FullyConnected, *_CONVOLUTIONS)
 
@@ -272,8 +267,8 @@ _U85: Operators = {
     op.ReverseV2: [c.quantized],  # listed for Ethos-U55 too, but there no axis is supported
     _WEIGHTED: [_weights(48, 127 << 24)],
     op.Gather: [_gather],
-    op.Resize: [_resize_u85],
-    op.ScatterNd: [c.constant("indices", "shape"), _scatter],
+    op.Resize: [_resize_u85, c.one_alignment],
+    op.ScatterNd: [c.constant("indices"), _scatter],
     op.Transpose: [c.max_rank(8)],
     op.TransposeConv: [_transposed_size],
 }

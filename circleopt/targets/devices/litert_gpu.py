@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from circleopt import nodes as op
 from circleopt.formats.flatbuffer.versions import required_version
 from circleopt.nodes import Act, Node
+from circleopt.shape_infer.rules import ints
 from circleopt.targets import constraints as c
-from circleopt.targets.constraints import at_most, nhwc, sizes, within
+from circleopt.targets.constraints import Reasons, at_most, nhwc, sizes, within
 from circleopt.targets.target import Operators, Target
 from circleopt.types import DType
-
-Reasons = Iterator[str | None]
 
 _UNARY = (
     op.Abs, op.Cos, op.Elu, op.Exp, op.Floor, op.Gelu, op.Log, op.Logistic, op.Neg, op.Rsqrt,
@@ -55,7 +52,8 @@ def _is_weight(x: Node) -> bool:
 
 def _version(n: Node) -> str | None:
     newest = next((_NEWEST_VERSION[cls] for cls in type(n).__mro__ if cls in _NEWEST_VERSION), 0)
-    version = n.extras.get("version") or required_version(n)
+    # Stating too low a version does not teach the delegate what the right one stands for.
+    version = max(n.extras.get("version", 1), required_version(n))
     return at_most("operator version", version, newest) if newest else None
 
 
@@ -66,7 +64,7 @@ def _types(n: Node) -> str | None:
         allowed += " bool"
     if isinstance(n, op.Cast):
         allowed += " i32"
-    indices = n.indices if isinstance(n, op.Gather | op.GatherNd | op.OneHot) else None
+    indices = n.indices if isinstance(n, op.Gather | op.OneHot) else None
     found = [x for x in c.tensors(n) if not c.is_constant(x) and x is not indices]
     return c.wrong_dtypes(found, c.dtype_list(allowed))
 
@@ -156,11 +154,23 @@ def _slope(n: op.PRelu) -> Reasons:
         yield f"its slope has shape {list(sizes(n.y))}; it needs one value per channel or element"
 
 
-def _corners(n: op.ResizeBilinear) -> str | None:
-    both = n.align_corners and n.half_pixel_centers
-    return (
-        "it sets both align_corners and half_pixel_centers; only one may be set" if both else None
-    )
+def _distinct(n: op.Binary) -> str | None:
+    return "it reads one tensor twice; only ADD and MUL may" if n.x is n.y else None
+
+
+def _forwards(n: op.StridedSlice) -> Reasons:
+    for axis, stride in enumerate(ints(n.strides) or ()):
+        if stride < 0:
+            yield f"its stride along axis {axis} is {stride}; it must be positive"
+
+
+def _groups(n: op.Conv2D) -> str | None:
+    return None if _is_weight(n.filter) else c.ungrouped(n)
+
+
+def _whole_rows(n: op.FullyConnected) -> str | None:
+    depth, wanted = nhwc(n.x)[3], nhwc(n.weights)[3]
+    return within("input's last axis", depth, [wanted]) if _is_weight(n.weights) else None
 
 
 def _two_terms(n: op.AddN) -> str | None:
@@ -176,37 +186,35 @@ def _reflects(n: op.MirrorPad) -> str | None:
 
 
 _OPERATORS: Operators = {
-    (*_UNARY, *_BINARY, *_CLAMPS, *_POOLS, op.HardSwish, op.Quantize, op.Densify, op.Lstm): [],
+    (*_UNARY, *_CLAMPS, *_POOLS, op.HardSwish, op.Quantize, op.Dequantize, op.Densify, op.Lstm): [],
     (op.Concatenation, op.Pack, op.Unpack, op.Split, op.SplitV, op.Reshape, op.Tile, op.Resize): [],
     (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected): [_fixed_bias],
     (op.Slice, op.StridedSlice, op.Padded): [c.input_rank(3, 4)],
     (op.Add, op.Mul): [_broadcast],
     (op.DepthToSpace, op.SpaceToDepth): [_blocks],
+    _BINARY: [_distinct],
     _REDUCTIONS: [c.dtype_of("axes", "i32")],
     _SELECTS: [_select],
     op.AddN: [_two_terms],
     op.BatchMatMul: [_product],
     op.Cast: [_cast],
     op.Comparison: [_read_as_float],
+    op.Conv2D: [_groups],
     op.Cumsum: [c.dtype_of("x", "f32 f16")],
-    op.Dequantize: [],
-    op.FullyConnected: [c.option("weights_format", 0)],
-    op.Gather: [_gather, c.dtype_of("indices", "i32")],
+    op.DepthwiseConv2D: [c.stated_multiplier],
+    op.FullyConnected: [c.option("weights_format", 0), _whole_rows],
+    op.Gather: [_gather, c.dtype_of("indices", "i32"), c.option("batch_dims", 0)],
     op.MirrorPad: [_reflects],
     op.OneHot: [_one_hot, c.dtype_of("indices", "i32"), c.constant("on_value", "off_value")],
     op.PRelu: [_slope],
-    op.ResizeBilinear: [_corners],
+    op.ResizeBilinear: [c.one_alignment],
     op.Softmax: [c.option("beta", 1)],
-    op.StridedSlice: [c.option(f"{m}_mask", 0) for m in ("ellipsis", "new_axis", "shrink_axis")],
+    op.StridedSlice: [_forwards, c.option("shrink_axis_mask", 0), *c.NO_IMPLIED_AXES],
     op.Transpose: [c.input_rank(2, 3, 4)],
     op.Custom: [c.custom(*_CUSTOM)],
 }  # fmt: skip
-_FIXED = (
-    "axes", "axis", "begin", "end", "multiples", "output_shape", "paddings", "perm", "shape",
-    "size", "sizes", "strides",
-)  # fmt: skip
 _EVERYWHERE = [
-    *(c.max_rank(4), _types, _version, _fed, c.constant(*_FIXED)),
+    *(c.max_rank(4), _types, _version, _fed, c.constant(*c.SETTINGS)),
     c.activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1, Act.TANH),
 ]
 

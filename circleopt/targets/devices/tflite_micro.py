@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from circleopt import nodes as op
 from circleopt.nodes import Node
+from circleopt.shape_infer.rules import ints
 from circleopt.targets import constraints as c
-from circleopt.targets.constraints import at_most, one_of, sizes, within
+from circleopt.targets.constraints import Reasons, at_most, one_of, sizes, within
 from circleopt.targets.target import Constraint, Operators, Target
 from circleopt.types import DType
-
-Reasons = Iterator[str | None]
 
 # The types that each kernel takes as its first input.
 _KERNELS: dict[str, tuple[type[Node], ...]] = {
@@ -94,20 +91,24 @@ def _few_inputs(n: op.Concatenation) -> str | None:
     return at_most("number of inputs", len(n.xs), 10)
 
 
-def _leading_axes(n: op.StridedSlice) -> Reasons:
-    yield at_most("input rank", len(sizes(n.x)), 4)
-    yield within("ellipsis_mask", n.ellipsis_mask, [0])
-    yield within("new_axis_mask", n.new_axis_mask, [0])
-    yield within("number of strides", c.nhwc(n.strides)[3], [len(sizes(n.x))])
+def _every_axis(n: op.StridedSlice) -> str | None:
+    return within("number of strides", c.nhwc(n.strides)[3], [len(sizes(n.x))])
+
+
+def _from_the_front(n: op.Transpose) -> str | None:
+    perm = list(ints(n.perm) or ())
+    return f"its perm is {perm}; no axis may be negative" if min(perm, default=0) < 0 else None
+
+
+def _no_strings(n: Node) -> str | None:
+    found = any(tensor.type.dtype is DType.STRING for tensor in c.tensors(n))
+    return "it has string tensors, which the runtime cannot allocate" if found else None
 
 
 def _no_clamp_on_integers(n: op.Add) -> str | None:
-    plain = n.type.dtype is DType.INT32
-    return (
-        within("fused activation, on int32,", n.fused_activation_function.name, ["NONE"])
-        if plain
-        else None
-    )
+    if n.type.dtype is not DType.INT32:
+        return None
+    return within("fused activation, on int32,", n.fused_activation_function.name, ["NONE"])
 
 
 def _inline_buffers(n: Node) -> str | None:
@@ -123,7 +124,9 @@ _OPERATORS: Operators = {
     (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected): [_weights],
     (op.Transpose, op.Pad, op.PadV2, op.Slice, op.BatchMatMul, op.BroadcastTo): [c.max_rank(5)],
     (op.Concatenation, op.ReverseV2, op.DynamicUpdateSlice): [c.max_rank(6)],
-    (op.PRelu, op.L2Normalization): [c.max_rank(4)],
+    (op.PRelu, op.L2Normalization, op.StridedSlice): [c.max_rank(4)],
+    (op.BatchToSpaceNd, op.SpaceToBatchNd): [c.input_rank(3, 4)],
+    (op.AveragePool2D, op.MaxPool2D, op.ReduceMax, op.ReduceMin): [c.same_quantization],
     (op.Gather, op.GatherNd): [c.dtype_of("indices", "i32")],
     (op.ArgMax, op.ArgMin): [c.dtype_of("result", "i32"), c.dtype_of("axis", "i32")],
     (op.Split, op.SplitV, op.ExpandDims): [c.constant("axis")],
@@ -134,11 +137,13 @@ _OPERATORS: Operators = {
     op.Add: [_no_clamp_on_integers],
     op.BatchMatMul: [_same_types],
     op.Cast: [c.dtype_of("result", "f32 i8 i16 i32")],
-    op.Concatenation: [_few_inputs, c.activations()],
+    op.Concatenation: [_few_inputs, c.activations(), c.same_quantization],
+    op.DepthwiseConv2D: [c.stated_multiplier],
+    op.L2Normalization: [c.activations()],
     op.PRelu: [c.dtype_of("y", "f32 i8")],
     op.Quantize: [_requantizes],
-    op.StridedSlice: [_leading_axes, c.constant("begin", "end", "strides")],
-    op.Transpose: [c.constant("perm")],
+    op.StridedSlice: [_every_axis, c.constant("begin", "end", "strides"), *c.NO_IMPLIED_AXES],
+    op.Transpose: [c.constant("perm"), _from_the_front],
     op.Custom: [
         c.custom(
             *("CIRCULAR_BUFFER", "TFLM_DECODE", "TFLite_Detection_PostProcess", "ethos-u"),
@@ -147,4 +152,6 @@ _OPERATORS: Operators = {
     ],
 }
 
-TARGETS = [Target("tflite-micro", _OPERATORS, [c.max_rank(7), c.plain_weights, _inline_buffers])]
+_EVERYWHERE = [c.max_rank(7), c.static_past_batch, c.plain_weights, _no_strings, _inline_buffers]
+
+TARGETS = [Target("tflite-micro", _OPERATORS, _EVERYWHERE)]
