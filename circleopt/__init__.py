@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from circleopt.files import convert as convert
     from circleopt.files import load as load
     from circleopt.files import save as save
+    from circleopt.findings import check as check
     from circleopt.formats.text import parse as parse
     from circleopt.formats.text import to_text as to_text
     from circleopt.graph import Graph as Graph
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from circleopt.phase import PhaseStrategy as PhaseStrategy
     from circleopt.phase import rewrite as rewrite
     from circleopt.pipeline import optimize as optimize
-    from circleopt.report.check import check as check
     from circleopt.report.diff import diff as diff
     from circleopt.report.inspection import inspect as inspect
     from circleopt.runtime.bench import bench as bench
@@ -46,13 +46,13 @@ _PUBLIC = {
     "equality": ("assert_structural_equal", "structural_equal"),
     "errors": ("CircleOptError", "CircleOptWarning", "VerificationError"),
     "files": ("convert", "load", "save"),
+    "findings": ("check",),
     "formats.text": ("parse", "to_text"),
     "graph": ("Graph",),
     "module": ("Module", "Signature"),
     "passes.registry": ("list_passes",),
     "phase": ("PhaseListener", "PhaseRunner", "PhaseStrategy", "rewrite"),
     "pipeline": ("optimize",),
-    "report.check": ("check",),
     "report.diff": ("diff",),
     "report.inspection": ("inspect",),
     "runtime.bench": ("bench",),

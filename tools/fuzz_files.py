@@ -31,12 +31,12 @@ from circleopt import Graph, Module, Quantization, Signature, Type
 from circleopt import nodes as op
 from circleopt.errors import CircleOptError, InternalError
 from circleopt.files import serialize
+from circleopt.findings import check
 from circleopt.formats.flatbuffer.decode import Decoder
 from circleopt.formats.flatbuffer.dialect import dialect, identify
 from circleopt.formats.flatbuffer.encode import encode
 from circleopt.module import Metadata
 from circleopt.nodes import Const, i32
-from circleopt.report.check import check
 from circleopt.types import Blob
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"

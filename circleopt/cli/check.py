@@ -20,24 +20,17 @@ def command(model: str, target: str | None, as_json: bool, drop_unknown_fields: 
     Exits with 1 if there is one, and with 2 if MODEL is no model at all.
     """
     from circleopt.errors import printable
-    from circleopt.report.check import examine
+    from circleopt.findings import check
 
-    module, findings = examine(model, target, drop_unknown_fields)
+    findings = check(model, target=target, drop_unknown_fields=drop_unknown_fields)
     for warning in findings.warnings:
         click.echo(f"warning: {printable(str(warning))}", err=True)
-    fixable = set()
-    if target and findings.rejections and not findings.faults:
-        fixable = targets.fixable(module, target)
     if as_json:
-        report = findings.as_json()
-        entries = report["problems"][len(findings.faults) :]
-        for entry, rejection in zip(entries, findings.rejections, strict=True):
-            entry["fixable"] = rejection in fixable
-        click.echo(json.dumps(report, indent=2))
+        click.echo(json.dumps(findings.as_json(), indent=2))
         return 0 if findings.ok else 1
     for fault in findings.faults:
         click.echo(printable(str(fault)))
-    for line in targets.rejection_lines(findings.rejections, fixable, target or ""):
+    for line in targets.rejection_lines(findings.rejections, findings.fixable, target or ""):
         click.echo(line)
     counts = {"problem": len(findings.problems), "warning": len(findings.warnings)}
     tally = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]

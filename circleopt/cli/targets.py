@@ -7,23 +7,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from circleopt.errors import Problem
-    from circleopt.module import Module
     from circleopt.targets.outcome import Fit
 
 BRIEF = 4  # operators named for each group in a summary; `check` names them all
 BRIEF_REGIONS = 10
-
-
-def fixable(module: Module, target: str) -> set[Problem]:
-    """The rejections that `--target` would fix, found by trying it on a copy."""
-    import warnings
-
-    from circleopt.pipeline import optimize
-    from circleopt.targets import find_target
-    from circleopt.targets.outcome import fixed_by
-
-    with warnings.catch_warnings(action="ignore"):
-        return fixed_by(lambda trial: optimize(trial, target=target), module, find_target(target))
 
 
 def rejection_lines(

@@ -33,8 +33,8 @@ def strided_slice_steps(n: op.StridedSlice) -> list[Run | None] | None:
     ellipses = [i for i in range(len(begin)) if n.ellipsis_mask >> i & 1]
     new = [i for i in range(len(begin)) if n.new_axis_mask >> i & 1 and i not in ellipses]
     unnamed = len(shape) - (len(begin) - len(ellipses) - len(new))
-    if unnamed < 0 or len(ellipses) > 1:
-        return None
+    if unnamed < len(ellipses) or len(ellipses) > 1:
+        return None  # LiteRT gives an ellipsis an axis even where none is left for it
     sizes = iter(shape)
     steps: list[Run | None] = []
     for i, stride in enumerate(strides):

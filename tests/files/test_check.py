@@ -8,7 +8,7 @@ import pytest
 import circleopt
 from circleopt import CircleOptWarning, Type, nodes, validate
 from circleopt.errors import InternalError, ModelError
-from circleopt.report.check import check
+from circleopt.findings import check
 from tests.files.bindings import Draft, small
 from tests.files.test_round_trip import sparse
 from tests.support import cli, model, shared_models, tensor, to_bytes

@@ -202,7 +202,7 @@ def _verification(verdict: Verdict) -> Iterator[Content]:
 def _target(fit: Fit) -> Iterator[Content]:
     count = len(fit.rejections)
     found = f"rejects {count:,} operator{'s' * (count > 1)}" if count else "takes every operator"
-    yield tag("p", f"{fit.target} {found}", class_=f"verdict {'bad' if count else 'good'}")
+    yield tag("p", f"{fit.name} {found}", class_=f"verdict {'bad' if count else 'good'}")
     if fit.rejections:
         rows = [(problem.place, "; ".join(problem.reasons)) for problem in fit.rejections]
         yield table(["Operator", "Why"], rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +19,8 @@ class Findings(NamedTuple):
     rejections: list[Problem]
     """The operators that the target cannot run."""
     warnings: list[Problem]
+    fixable: set[Problem]
+    """The rejections that optimizing for the target would fix."""
 
     @property
     def problems(self) -> list[Problem]:
@@ -33,6 +36,8 @@ class Findings(NamedTuple):
             {**{field: getattr(problem, field) for field in fields}, "reasons": [*problem.reasons]}
             for problem in self.problems
         ]
+        for entry, rejection in zip(problems[len(self.faults) :], self.rejections, strict=True):
+            entry["fixable"] = rejection in self.fixable
         return {"ok": self.ok, "problems": problems}
 
 
@@ -46,13 +51,6 @@ def check(
 
     A file may have faults that `load` refuses; only one that is no model at all raises.
     """
-    return examine(model, target, drop_unknown_fields)[1]
-
-
-def examine(
-    model: Module | files.Path | bytes, target: Target | str | None, drop_unknown_fields: bool
-) -> tuple[Module, Findings]:
-    """`check`, and the module that it looked at."""
     if isinstance(target, str):
         from circleopt.targets import find_target
 
@@ -66,13 +64,24 @@ def examine(
     found.sort(key=lambda p: [-1 if i is None else i for i in (p.subgraph, p.operator)])
     faults, rejected = [problem for problem in found if not problem.warning], []
     if target is not None and whole:
-        from circleopt.targets import rejections
+        from circleopt.targets.target import rejections
 
         # A target's rules are written for well-formed models.
         with suppress(Exception) if faults else nullcontext():
             rejected = rejections(module, target)
-    return module, Findings(
+    refusals = [problem for problem in rejected if not problem.warning]
+    return Findings(
         faults,
-        [problem for problem in rejected if not problem.warning],
+        refusals,
         [problem for problem in found + rejected if problem.warning],
+        _fixable(module, target) if target and refusals and not faults else set(),
     )
+
+
+def _fixable(module: Module, target: Target) -> set[Problem]:
+    """Found by trying it on a copy."""
+    from circleopt.pipeline import optimize
+    from circleopt.targets.outcome import fixed_by
+
+    with warnings.catch_warnings(action="ignore"):
+        return fixed_by(lambda trial: optimize(trial, target=target), module, target)
