@@ -245,3 +245,15 @@ def test_the_zoo_reaches_the_known_optimum(path):
 def test_yolox_keeps_one_transpose(path):
     summary = circleopt.optimize(circleopt.load(path))
     assert (summary.before.transposes, summary.after.transposes) == (218, 1)
+
+
+def test_results_of_one_call_may_differ_in_rank():
+    module = circleopt.parse("""
+    def @pair(%x: f32[2, 3, 4]) { return mean(%x, [0]), abs(%x) }
+    def @main(%x: f32[2, 3, 4]) {
+      %r = @pair(%x)
+      %flat = transpose(sin(transpose(%r.0, [1, 0])), [1, 0])
+      return %flat, transpose(cos(transpose(%r.1, [2, 0, 1])), [1, 2, 0])
+    }
+    """)
+    assert_rewrites(module, "optimize_layout", StablehloComposite=1, Mean=1, Abs=1, Sin=1, Cos=1)

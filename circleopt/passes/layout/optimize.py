@@ -106,7 +106,8 @@ class _Draft:
             self._rewired += [(node, i, x) for i, (old, x) in pairs if x and x is not old]
         for given, result in zip(roots, new.results, strict=True):
             if given is not None:
-                self._stock[given] = {form_of(given, made): (result, made)}
+                held = made if freedom else identity(given.rank)  # a call's results differ in rank
+                self._stock[given] = {form_of(given, held): (result, held)}
 
     def _result_order(self, root: Root, order: Perm) -> Perm:
         """A Reshape can put its axes of size 1 where a reader wants them."""
