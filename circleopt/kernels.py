@@ -6,6 +6,8 @@ No rewrite may create a node that `runs` turns down, so a model runs wherever it
 from __future__ import annotations
 
 from collections.abc import Collection
+from math import inf
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from circleopt import nodes as op
@@ -13,7 +15,11 @@ from circleopt.graph import Graph
 from circleopt.nodes import Act, Node
 from circleopt.types import DType
 
-CLAMPS = frozenset((Act.RELU, Act.RELU6, Act.RELU_N1_TO_1))
+RANGES: dict[Act, tuple[float, float]] = {
+    Act.NONE: (-inf, inf), Act.RELU: (0, inf), Act.RELU6: (0, 6), Act.RELU_N1_TO_1: (-1, 1),
+}  # fmt: skip
+
+CLAMPS = frozenset(RANGES.keys() - {Act.NONE})
 """The fused activations that kernels honour; they ignore TANH."""
 
 HONOUR_ACTIVATIONS = (
@@ -46,7 +52,7 @@ _DTYPES: dict[type, frozenset[DType]] = {
         ((op.AveragePool2D, op.MaxPool2D, op.Resize, op.Softmax, op.Quantize), _QUANTIZED),
         ((op.Relu, op.Relu6, op.LeakyRelu, op.Logistic, op.Tanh), _QUANTIZED),
         ((op.HardSwish, op.PRelu, op.Gelu, op.ReluN1To1, op.Relu0To1), "i8 u8"),
-        ((op.BatchMatMul,), "i8 i16"),
+        ((op.BatchMatMul, op.Rsqrt), "i8 i16"),
         ((op.Dequantize,), _QUANTIZED + "f16 i4"),
         ((op.Cast,), _PLAIN + "bool"),
         ((op.Div, op.FloorDiv, op.FloorMod, op.Abs, op.SquaredDifference, op.Pow), "i32"),
@@ -63,6 +69,24 @@ _precedents: WeakKeyDictionary[Graph, dict[tuple[type, DType | None], int]] = We
 def data_operands(node: Node) -> tuple[Node, ...]:
     """The operands whose elements a Movement copies."""
     return tuple(node.xs) if isinstance(node, op.Concatenation | op.Pack) else (node.x,)  # type: ignore[attr-defined]
+
+
+def stored_zero(node: Node) -> int:
+    """The stored value that stands for zero."""
+    return (node.type.quantization.zero_points or (0,))[0] if node.type.quantization else 0
+
+
+def filler(pad: op.Pad | op.PadV2) -> Any:
+    """The stored value that a Pad fills with, or None if that is no constant."""
+    if not isinstance(pad, op.PadV2) or (value := pad.value) is None:
+        return stored_zero(pad)
+    same_scale = value.type.quantization == pad.type.quantization
+    return value.uniform if isinstance(value, op.Const) and same_scale else None
+
+
+def is_circle(graph: Graph | None) -> bool:
+    """Whether the graph is bound for ONE's runtimes."""
+    return not (graph and graph.module) or graph.module.format == "circle"
 
 
 def reinterprets(node: Node) -> bool:
@@ -94,7 +118,7 @@ def runs(node: Node, graph: Graph) -> bool:
     """Whether a typed node is sure to work wherever `graph` does."""
     if not node.code:
         return (node.type.rank or 0) <= 4 or _has_precedent(graph, Node, None, node.type.rank or 0)
-    if node.circle_only and graph.module and graph.module.format != "circle":
+    if node.circle_only and not is_circle(graph):
         return False
     activation = getattr(node, "fused_activation_function", Act.NONE)
     dtype, rank = _subject(node)

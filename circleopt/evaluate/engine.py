@@ -10,7 +10,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.dispatch import Table
 from circleopt.errors import ShapeError
-from circleopt.kernels import CLAMPS, HONOUR_ACTIVATIONS, reinterprets
+from circleopt.kernels import CLAMPS, HONOUR_ACTIVATIONS, RANGES, reinterprets
 from circleopt.nodes import Act, Const, Node
 from circleopt.shape_infer import inferred_types, typed
 from circleopt.types import DType, Type
@@ -23,7 +23,6 @@ It returns the result, a list of them for a Multiple, or None where the runtime'
 fail or has no defined answer. The result is given its dtype, shape and activation afterwards.
 """
 
-_BOUNDS = {Act.RELU: (0, None), Act.RELU6: (0, 6), Act.RELU_N1_TO_1: (-1, 1)}
 _COMPUTED_IN = frozenset((DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL))
 _COPY_ONLY = (op.Movement, op.Fill, op.EmbeddingLookup)
 
@@ -116,5 +115,5 @@ def _finished(node: Node, array: Array, type: Type) -> Array:
         return array
     # These kernels always clamp, so that an infinity becomes the largest finite number.
     limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
-    low, high = _BOUNDS.get(node.fused_activation_function, (limits.min, None))
-    return np.asarray(np.clip(array, low, high or limits.max))
+    low, high = RANGES[node.fused_activation_function]
+    return np.asarray(np.clip(array, max(low, limits.min), min(high, limits.max)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.evaluate.engine import kernel
-from circleopt.nodes import Node
+from circleopt.kernels import stored_zero
 from circleopt.shape_infer.slicing import strided_slice_steps
 from circleopt.types.dtype import Array
 
@@ -85,16 +85,11 @@ def _gather_nd(n: op.GatherNd, x: Array, indices: Array) -> Any:
     return x[tuple(np.moveaxis(indices, -1, 0))]
 
 
-def _zero(node: Node) -> int:
-    quantization = node.type.quantization
-    return quantization.zero_points[0] if quantization and quantization.zero_points else 0
-
-
 @kernel(op.Pad, op.PadV2)
 def _pad(n: op.Padded, x: Array, paddings: Array, value: Array | None = None) -> Array | None:
     if value is not None and value.size != 1:
         return None
-    filler = _zero(n) if value is None else value.reshape(())
+    filler = stored_zero(n) if value is None else value.reshape(())
     return np.pad(x, paddings.reshape(-1, 2), constant_values=filler) if x.ndim else x
 
 
@@ -122,7 +117,9 @@ def _space_to_depth(n: op.SpaceToDepth, x: Array) -> Array:
 def _space_to_batch(n: op.SpaceToBatchNd, x: Array, blocks: Array, margins: Array) -> Array | None:
     if (margins < 0).any() or x.ndim != len(blocks) + 2:
         return None
-    x = np.pad(x, [(0, 0), *margins.reshape(-1, 2).tolist(), (0, 0)], constant_values=_zero(n))
+    x = np.pad(
+        x, [(0, 0), *margins.reshape(-1, 2).tolist(), (0, 0)], constant_values=stored_zero(n)
+    )
     space = [part for i, block in enumerate(blocks, 1) for part in (x.shape[i] // block, block)]
     x = x.reshape(len(x), *space, x.shape[-1])
     return np.moveaxis(x, range(2, x.ndim - 1, 2), range(len(blocks)))

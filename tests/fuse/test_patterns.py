@@ -130,7 +130,6 @@ REWRITES = [
         {"Mean": 1, "Sub": 1, "RmsNorm": 1, "FullyConnected": 1},
     ),
     ("fuse_rsqrt", lambda x: div(1, op.Sqrt(op.Exp(x))), {"Exp": 1, "Rsqrt": 1}),
-    ("fuse_rsqrt", lambda x: div(3, op.Sqrt(op.Exp(x))), {"Exp": 1, "Rsqrt": 1, "Mul": 1}),
     (
         "transform_sqrt_div_to_rsqrt_mul",
         lambda x: div(x, op.Sqrt(op.Exp(x))),

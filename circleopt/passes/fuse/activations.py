@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.kernels import HONOUR_ACTIVATIONS, reinterprets
+from circleopt.graph import Graph
+from circleopt.kernels import CLAMPS, HONOUR_ACTIVATIONS, RANGES, is_circle, reinterprets
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import activation_of, read_once
 from circleopt.passes.fuse.carrying import SELECTING
@@ -18,14 +19,12 @@ from circleopt.types import DType
 
 Range: TypeAlias = tuple[float, float]
 
-ANY: Range = (-inf, inf)
-RANGES: dict[Act, Range] = {
-    Act.NONE: ANY, Act.RELU: (0, inf), Act.RELU6: (0, 6), Act.RELU_N1_TO_1: (-1, 1),
-}  # fmt: skip
+ANY = RANGES[Act.NONE]
 CLAMP_RANGES: dict[type[Node], Range] = {
     op.Relu: (0, inf), op.Relu6: (0, 6), op.ReluN1To1: (-1, 1), op.Relu0To1: (0, 1),
 }  # fmt: skip
 _BY_RANGE = {bounds: activation for activation, bounds in RANGES.items()}
+_PICKING = (*SELECTING, op.MaxPool2D)
 _REACH = 6
 
 
@@ -35,18 +34,18 @@ def overlap(a: Range, b: Range) -> Range:
 
 def range_of(n: Node, reach: int = _REACH) -> Range:
     """Bounds on the real values of `n`. A quantized clamp rounds its own, except for zero."""
+    picks = reach and isinstance(n, _PICKING) and activation_of(n) is Act.NONE
+    if picks and n.type.quantization == (x := vars(n)["x"]).type.quantization:
+        return range_of(x, reach - 1)
     if n.type.quantization:
         return (0, inf) if _starts_at_zero(n) else ANY
     if n.type.dtype is not DType.FLOAT32:
         return ANY
     if isinstance(n, op.Logistic | op.Softmax | op.Abs | op.Square | op.Exp):
         return 0, inf
-    own = CLAMP_RANGES.get(type(n)) or ANY
     if isinstance(n, HONOUR_ACTIVATIONS):
-        own = RANGES.get(activation_of(n), ANY)
-    if own is ANY and reach and isinstance(n, (*SELECTING, op.MaxPool2D)):
-        return range_of(n.x, reach - 1)
-    return own
+        return RANGES.get(activation_of(n), ANY)
+    return CLAMP_RANGES.get(type(n), ANY)
 
 
 def _starts_at_zero(n: Node) -> bool:
@@ -60,16 +59,23 @@ def _starts_at_zero(n: Node) -> bool:
     return quantization.zero_points == (np.iinfo(n.type.dtype.numpy).min,)
 
 
-def _with_clamp(n: Node, bounds: Range) -> Node | None:
+def _with_clamp(n: Node, bounds: Range, graph: Graph | None) -> Node | None:
+    if isinstance(n, op.TransposeConv) and is_circle(graph):
+        return None  # ONE's back ends want it apart
     if not isinstance(n, HONOUR_ACTIVATIONS) or (own := RANGES.get(activation_of(n))) is None:
         return None
     both = _BY_RANGE.get(overlap(own, bounds))
     return None if both is None else n.with_fields(fused_activation_function=both)
 
 
-def activated(new: Node, activation: Act) -> Node:
-    """A node that a rewrite has just made, with this clamp after it."""
-    fused = new.graph is None and _with_clamp(new, RANGES[activation])
+def with_activation_of(n: Node, new: Node | None) -> Node | None:
+    """What a rewrite has made for `n`, with the activation that was fused into `n`."""
+    activation = activation_of(n)
+    if new is None or activation is Act.NONE:
+        return new
+    if activation not in CLAMPS:
+        return None
+    fused = new.graph is None and _with_clamp(new, RANGES[activation], n.graph)
     return fused or ACTIVATIONS[activation](new)
 
 
@@ -80,8 +86,6 @@ def clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
     if not read_once(n) or not reach or reinterprets(n):
         return None
     match n:
-        case op.TransposeConv() if n.graph and n.graph.module and n.graph.module.format == "circle":
-            return None  # ONE's back ends want it apart
         case op.ResizeNearestNeighbor() if n.x.type.quantization != n.type.quantization:
             return None
         case op.Concatenation(fused_activation_function=Act.NONE):
@@ -90,7 +94,7 @@ def clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
         case _ if isinstance(n, (*SELECTING, op.Pad)):
             x = clamped(n.x, bounds, reach - 1)
             return x and n.with_fields(x=x)
-    return _with_clamp(n, bounds)
+    return _with_clamp(n, bounds, n.graph)
 
 
 @rewrite(*CLAMP_RANGES)
@@ -107,7 +111,7 @@ def fuse_activation_function(n: op.Unary) -> Node | None:
 @rewrite(op.TransposeConv)
 def separate_transpose_conv_activation(n: op.TransposeConv) -> Node | None:
     """Give a TransposeConv's fused activation an operator of its own, as ONE's back ends want."""
-    if n.fused_activation_function not in RANGES.keys() - {Act.NONE}:
+    if n.fused_activation_function not in CLAMPS:
         return None
     return ACTIVATIONS[n.fused_activation_function](
         n.with_fields(fused_activation_function=Act.NONE)

@@ -20,7 +20,7 @@ MOST_ELEMENTS = 1 << 18
 # Past these magnitudes, a product of constants may leave float32 where the model's own did not.
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-15, 1e15
 # A smaller shift is an epsilon, and a larger one cancels something: both work only where they are.
-_SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-3, 256.0
+_SMALLEST_SHIFT, LARGEST_SHIFT = 1e-3, 256.0
 
 
 def activation_of(n: Node) -> Act:
@@ -118,7 +118,7 @@ class Affine:
     @property
     def shift_can_move(self) -> bool:
         """Whether the shift may be added at another point of a sum."""
-        return not self.shift_is_epsilon and bool(np.abs(self.shift).max() <= _LARGEST_SHIFT)
+        return not self.shift_is_epsilon and bool(np.abs(self.shift).max() <= LARGEST_SHIFT)
 
     def fits(self, shape: Shape | None) -> bool:
         return spreads_over(self.scale.shape, shape) and spreads_over(self.shift.shape, shape)

@@ -7,9 +7,8 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.kernels import CLAMPS
 from circleopt.nodes import Act, Const, Node
-from circleopt.passes.fuse.activations import activated
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import (
     AFFINE,
     Affine,
@@ -46,13 +45,6 @@ def fuse_affine_backward(n: Node) -> Node | None:
         return None
     found = affine_of(n)
     return found and with_activation_of(n, absorbed(*found))
-
-
-def with_activation_of(n: Node, new: Node | None) -> Node | None:
-    activation = activation_of(n)
-    if new is None or activation is Act.NONE:
-        return new
-    return activated(new, activation) if activation in CLAMPS else None
 
 
 def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
@@ -104,7 +96,8 @@ def _averages(n: op.Sum, f: Affine) -> bool:
 
 
 def _applied(n: Const, f: Affine) -> Node | None:
-    if not can_copy(n) or (np.abs(f.scale).max() > 1 and not _stays_finite(n, f)):
+    may_overflow = np.abs(f.scale).max() > 1 or not f.scale.all()  # zero times an infinity
+    if not can_copy(n) or (may_overflow and not _stays_finite(n, f)):
         return None
     scale, shift = f.scale.astype(np.float32), f.shift.astype(np.float32)
     return Const.computed(n.type, lambda: n.array * scale + shift, n.name)

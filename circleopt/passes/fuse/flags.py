@@ -7,6 +7,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node
 from circleopt.passes.entry import Entry
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import (
     Affine,
     activation_of,
@@ -15,7 +16,7 @@ from circleopt.passes.fuse.affine import (
     f32,
     read_once,
 )
-from circleopt.passes.fuse.backward import absorbed, fuse_affine_backward, with_activation_of
+from circleopt.passes.fuse.backward import absorbed, fuse_affine_backward
 from circleopt.passes.fuse.forward import fold_into_readers
 from circleopt.passes.fuse.merging import merge_added_layers
 from circleopt.passes.fuse.weights import preceded_by
@@ -96,7 +97,8 @@ def make_batchnorm_gamma_positive(n: op.Add) -> Node | None:
 
 def _fuse_preactivation(n: op.Conv2D) -> bool:
     x = n.x.x if isinstance(n.x, op.Mean) else n.x
-    return bool(_preactivation(x.x if isinstance(x, op.Relu) else x)) and fold_into_readers(n)
+    found = _preactivation(x.x if isinstance(x, op.Relu) else x)
+    return bool(found) and fold_into_readers(n, largest_shift=1e30)  # a gamma may be _TINY_GAMMA
 
 
 ENTRIES = [

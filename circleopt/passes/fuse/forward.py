@@ -6,6 +6,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import (
     AFFINE,
     Affine,
@@ -15,7 +16,7 @@ from circleopt.passes.fuse.affine import (
     read_once,
     values_of,
 )
-from circleopt.passes.fuse.backward import REACH, with_activation_of
+from circleopt.passes.fuse.backward import REACH
 from circleopt.passes.fuse.carrying import CARRIERS, carried, carries_shift, passes_activation
 from circleopt.passes.fuse.weights import LAYERS, Layer, preceded_by, takes_shift, weights_of
 from circleopt.phase import LocalPass
@@ -24,9 +25,10 @@ from circleopt.types import DType
 
 _GIVERS = (*AFFINE, *CARRIERS, op.RmsNorm)
 _SMALLEST_DIVISOR = 1e-12
+_LARGEST_HALF_SHIFT = 1e4  # GPUs compute in float16
 
 
-def fold_into_readers(n: Layer) -> bool:
+def fold_into_readers(n: Layer, largest_shift: float = _LARGEST_HALF_SHIFT) -> bool:
     x = n.x
     if not isinstance(x, _GIVERS) or next(iter(x.uses))[0] is not n:
         return False
@@ -34,7 +36,7 @@ def fold_into_readers(n: Layer) -> bool:
     layers = [user for user, _ in x.uses if isinstance(user, LAYERS) and weights_of(user) is not x]
     if len(layers) < len(x.uses) or any(layer.x is not x for layer in layers):
         return False
-    if (found := peeled(x, all(map(takes_shift, layers)))) is None:
+    if (found := peeled(x, all(map(takes_shift, layers)), largest_shift)) is None:
         return False
     heirs = []
     for layer in layers:
@@ -52,19 +54,21 @@ fuse_affine_forward = LocalPass(
 )
 
 
-def peeled(n: Node, may_shift: bool, reach: int = REACH) -> tuple[Node, Affine] | None:
+def peeled(
+    n: Node, may_shift: bool, largest_shift: float, reach: int = REACH
+) -> tuple[Node, Affine] | None:
     """A cheaper node, and the function that makes `n` of it."""
     if not reach or n.type.dtype is not DType.FLOAT32:
         return None
 
     def operand(x: Node, may_shift: bool = False) -> tuple[Node, Affine] | None:
-        return peeled(x, may_shift, reach - 1) if read_once(x) else None
+        return peeled(x, may_shift, largest_shift, reach - 1) if read_once(x) else None
 
     if found := affine_of(n):
         x, f = found
         if activation_of(n) is Act.NONE and (may_shift or not f.shifts):
             return found
-        return None if f.scales else _scale_past_shift(n, operand(x), f)
+        return None if f.scales else _scale_past_shift(n, operand(x), f, largest_shift)
     match n:
         case _ if isinstance(n, CARRIERS):
             inner = operand(n.x, may_shift and carries_shift(n))
@@ -81,7 +85,7 @@ def peeled(n: Node, may_shift: bool, reach: int = REACH) -> tuple[Node, Affine] 
 
 
 def _scale_past_shift(
-    n: Node, inner: tuple[Node, Affine] | None, shift: Affine
+    n: Node, inner: tuple[Node, Affine] | None, shift: Affine, largest: float
 ) -> tuple[Node, Affine] | None:
     """relu(a * x + b) is a * relu(x + b / a): a batch norm before an activation loses its Mul."""
     if inner is None:
@@ -90,7 +94,7 @@ def _scale_past_shift(
     if not passes_activation(n, f) or np.abs(f.scale).min() < _SMALLEST_DIVISOR:
         return None
     moved = shift.shift / f.scale
-    if moved.size > max(f.scale.size, shift.shift.size) or np.abs(moved).max() > 1e30:
+    if moved.size > max(f.scale.size, shift.shift.size) or np.abs(moved).max() > largest:
         return None
     result = with_activation_of(n, op.Add(x, f32(moved)))
     return (result, f) if result else None

@@ -10,8 +10,8 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Node, i32
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import activation_of, f32, read_once
-from circleopt.passes.fuse.backward import with_activation_of
 from circleopt.passes.fuse.weights import (
     Layer,
     bias_of,

@@ -7,8 +7,8 @@ import math
 from circleopt import nodes as op
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.build import permuted_constant, stored_constant
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import read_once
-from circleopt.passes.fuse.backward import with_activation_of
 from circleopt.passes.fuse.weights import can_copy
 from circleopt.phase import rewrite
 from circleopt.shape_infer.movement import permutation

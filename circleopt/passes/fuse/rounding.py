@@ -1,7 +1,7 @@
-"""Keeping rewrites that change a float's last bits away from the kernels that round it.
+"""Keeping rewrites that change a float's last bits away from the operators that round it.
 
-A layer with integer weights and a float operand quantizes that operand as it runs. A change in
-the last bit can then move a value by a whole step, which is far more than we promise.
+A layer with integer weights and a float operand quantizes that operand as it runs, and
+floor(82 * (1 / 41)) is 1. Either way the last bit moves a value by a whole step.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Node
-from circleopt.passes.entry import Entry
 from circleopt.passes.fuse.weights import LAYERS
 from circleopt.phase import LocalPass
 from circleopt.types import DType
@@ -25,7 +24,11 @@ _WEIGHTED = (
     op.UnidirectionalSequenceLstm,
 )
 
-_last_rounding: WeakKeyDictionary[Graph, int] = WeakKeyDictionary()
+_STEPPING = (op.Floor, op.Ceil, op.Round, op.Sign, op.Comparison, op.FloorMod, op.FloorDiv)
+_KEEPING_TIES = (op.Elementwise, op.Movement, op.Out, op.Select, op.Reduce)
+_REACH = 24  # operators
+
+_last_positions: WeakKeyDictionary[Graph, tuple[int, int]] = WeakKeyDictionary()
 
 
 def _rounds_its_operand(n: Node) -> bool:
@@ -34,19 +37,43 @@ def _rounds_its_operand(n: Node) -> bool:
     return any(x and x.type.quantization and x.type.dtype.is_integer for x in n.operands)
 
 
-def _may_be_rounded(n: Node) -> bool:
-    """Whether such a layer runs after `n`. What replaces a node takes over its position."""
-    assert n.graph is not None
-    if (last := _last_rounding.get(n.graph)) is None:
-        positions = (each.position for each in n.graph.nodes if _rounds_its_operand(each))
-        last = _last_rounding[n.graph] = max(positions, default=-1)
-    return n.position < last
+def _steps(n: Node) -> bool:
+    """Whether the result jumps where a float operand passes a certain value."""
+    if isinstance(n, op.Cast):
+        return n.x.type.dtype.is_float and not n.type.dtype.is_float
+    return isinstance(n, _STEPPING) and n.x.type.dtype.is_float
 
 
-def inexact(general: LocalPass) -> Entry:
-    """The default pipeline's entry for a pass that regroups float arithmetic."""
+def _meets_a_step(n: Node) -> bool:
+    if any(isinstance(x, LAYERS) for x in (n, *n.operands)):
+        return False  # sums of weights do not land on a step, as whole numbers do
+    reached = [n]
+    for node in reached:
+        for user, _ in node.uses:
+            if _steps(user):
+                return True
+            if isinstance(user, _KEEPING_TIES) and len(reached) < _REACH and user not in reached:
+                reached.append(user)
+    return False
+
+
+def is_rounded(n: Node) -> bool:
+    """Whether the last bits of `n` may decide something."""
+    graph = n.graph
+    assert graph is not None
+    # What replaces a node takes over its position, so these hold for the whole run.
+    if (last := _last_positions.get(graph)) is None:
+        last = _last_positions[graph] = (
+            max((x.position for x in graph.nodes if _rounds_its_operand(x)), default=-1),
+            max((x.position for x in graph.nodes if _steps(x)), default=-1),
+        )
+    return n.position < last[0] or (n.position < last[1] and _meets_a_step(n))
+
+
+def inexact(general: LocalPass) -> LocalPass:
+    """A pass that regroups float arithmetic, kept to where that is safe."""
 
     def visit(n: Node) -> bool:
-        return not _may_be_rounded(n) and general.visit(n)
+        return not (n.type.dtype.is_float and is_rounded(n)) and general.visit(n)
 
-    return Entry(LocalPass(general.name, general.roots, visit, general.__doc__))
+    return LocalPass(general.name, general.roots, visit, general.__doc__)

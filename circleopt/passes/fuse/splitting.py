@@ -9,8 +9,8 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node, Padding, i32
 from circleopt.passes.build import permuted_constant, reshape
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import f32
-from circleopt.passes.fuse.backward import with_activation_of
 from circleopt.passes.fuse.weights import bias_of, is_costly, is_grouped, movable_shape, rearranged
 from circleopt.phase import rewrite
 

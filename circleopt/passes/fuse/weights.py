@@ -13,7 +13,7 @@ from circleopt import nodes as op
 from circleopt.module import Module
 from circleopt.nodes import Const, Node, Padding
 from circleopt.passes.build import stored_constant
-from circleopt.passes.fuse.affine import Affine, f32, float_constant, values_of
+from circleopt.passes.fuse.affine import LARGEST_SHIFT, Affine, f32, float_constant, values_of
 from circleopt.types import Blob, DType, Quantization
 from circleopt.types.blob import release_mapped_pages
 from circleopt.types.dtype import Array
@@ -23,6 +23,8 @@ LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyCo
 
 _SPARE_BYTES = 1 << 16  # what the copies of one shared constant may take together
 _LEAST_WORK = 1 << 17
+_LARGEST_SHIFTED_BIAS = 1024
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def weights_of(n: Layer) -> Node:
@@ -132,6 +134,10 @@ def followed_by(n: Layer, f: Affine) -> Layer | None:
     """The layer with `f` applied before its activation; `f` must fit the result's shape."""
     if f.rank > 1 or f.shift_is_epsilon or not is_plain(n) or (bias := bias_of(n)) is None:
         return None
+    # A sum is rounded to the size of its bias, which shows once a shift cancels that.
+    largest = max(np.abs(bias * f.scale).max(), np.abs(f.shift).max())
+    if largest > (_LARGEST_SHIFTED_BIAS if f.shifts else _LARGEST_FLOAT):
+        return None
     weights: Node | None = weights_of(n)
     if weights and f.scales:
         weights = scaled_weights(weights, _along(f.scale, output_axis(n), weights.type.rank or 0))
@@ -167,11 +173,13 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
             return None
         axes = list(range(len(shape)))
         shift = np.broadcast_to(spread.shift, shape)
-        bias = f32(before + np.einsum(stored.array, axes, shift, axes, [output_axis(n)]))
+        added = np.einsum(stored.array, axes, shift, axes, [output_axis(n)])
         release_mapped_pages()
+        if not np.abs(added).max() <= LARGEST_SHIFT:
+            return None  # a large mean, which the sums would have to cancel
+        bias = f32(before + added)
     if f.scales:
-        added = len(shape) - spread.scale.ndim
-        weights = scaled_weights(weights, spread.scale.reshape((1,) * added + spread.scale.shape))
+        weights = scaled_weights(weights, np.array(spread.scale, ndmin=len(shape)))
     return with_weights(n, weights, x=x, bias=bias) if weights else None
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.kernels import filler, stored_zero
 from circleopt.nodes import Const, Node, Padding, i32
 from circleopt.passes.build import reshape
 from circleopt.passes.fuse.activations import range_of
-from circleopt.passes.fuse.affine import read_once
+from circleopt.passes.fuse.affine import f32, read_once
+from circleopt.passes.fuse.weights import bias_of, movable_shape, rearranged
 from circleopt.phase import rewrite
+from circleopt.shape_infer.rules import ints, values
 from circleopt.types import Dim, DType, Shape, dim
 
 Sliding: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.Conv3D | op.MaxPool2D
@@ -66,13 +69,11 @@ def margins_of(paddings: Node) -> Margins | None:
 
 def _fill(pad: op.Pad | op.PadV2) -> float | None:
     """The real value that is filled in; the lowest that the type has counts as minus infinity."""
-    if not isinstance(pad, op.PadV2) or pad.value is None:
-        return 0
-    if not isinstance(pad.value, Const) or (value := pad.value.uniform) is None:
+    if (value := filler(pad)) is None:
         return None
     if pad.type.dtype is DType.FLOAT32:
         return -np.inf if value <= np.finfo(np.float32).min else float(value)
-    if pad.type.quantization and (value,) == pad.type.quantization.zero_points:
+    if value == stored_zero(pad):
         return 0
     lowest = pad.type.dtype.is_integer and value == np.iinfo(pad.type.dtype.numpy).min
     return -np.inf if lowest else None
@@ -133,13 +134,14 @@ def fuse_dilation(n: op.BatchToSpaceNd) -> Node | None:
     # With integer weights, the kernel picks a scale for each image of the batch.
     if conv.x.type.dtype.is_float and not conv.filter.type.dtype.is_float:
         return None
-    match spread.block_shape, n.block_shape, margins_of(spread.paddings), margins_of(n.crops):
-        case Const(ints=[*block]), Const(ints=[*same]), [*pads], [*crops] if block == same:
-            margins = (np.array(pads) - crops).tolist()
-        case _:
-            return None
-    if min(map(min, margins)) < 0:
+    block, pads, crops = ints(spread.block_shape), values(spread.paddings), values(n.crops)
+    if not block or block != ints(n.block_shape) or not pads or not crops:
         return None
+    # For an image of unknown size both are computed, but their differences are numbers.
+    flat: Any = list(map(dim.sub, pads, crops))
+    if not all(isinstance(margin, int) and margin >= 0 for margin in flat):
+        return None
+    margins = list(zip(flat[::2], flat[1::2], strict=False))
     x: Node | None = spread.x
     if x and any(map(any, margins)):
         x = op.Pad(x, i32([[0, 0], *margins, [0, 0]]))
@@ -170,21 +172,49 @@ def _is_flat(conv: Node, axis: int, flat: Shape | None) -> bool:
 
 @rewrite(op.Slice)
 def fuse_slice_with_tconv(n: op.Slice) -> Node | None:
-    """Let a TransposeConv crop its own result, where SAME padding crops as the Slice does."""
+    """Let a TransposeConv crop its own result, by SAME padding or with fewer filters."""
     conv = n.x
     if not isinstance(conv, op.TransposeConv) or not read_once(conv):
         return None
-    shapes = [each.type.static_shape for each in (conv.x, conv.filter, conv, n)]
-    match shapes, n.begin, conv.padding:
-        case [[*small], [*taps], [*whole], [*kept]], Const(ints=[0, *begin, 0]), Padding.VALID:
-            if (whole[0], whole[3]) != (kept[0], kept[3]):
-                return None
+    match [each.type.static_shape for each in (conv.x, conv.filter, conv, n)], ints(n.begin):
+        case [[*small], [*taps], [*whole], [*kept]], [0, *begin, first] if whole[0] == kept[0]:
+            cropped = whole[1:3] != kept[1:3]
         case _:
             return None
-    for axis, stride in ((1, conv.stride_h), (2, conv.stride_w)):
+    if whole == kept or not all(kept) or (cropped and conv.padding is Padding.SAME):
+        return None
+    for axis, stride in ((1, conv.stride_h), (2, conv.stride_w)) if cropped else ():
         window = Window(taps[axis], stride)
         if window.places(whole[axis]) != small[axis] or -(-kept[axis] // stride) != small[axis]:
             return None
         if window.same_margin(kept[axis]) != begin[axis - 1]:
             return None
-    return conv.with_fields(output_shape=i32(kept), padding=Padding.SAME)
+    heir = conv.with_fields(
+        output_shape=i32(kept), padding=Padding.SAME if cropped else conv.padding
+    )
+    if whole[3] == kept[3]:
+        return heir
+    if not movable_shape(conv) or (bias := bias_of(conv)) is None:
+        return None
+    channels = slice(first, first + kept[3])
+    filter = rearranged(conv, (kept[3], *taps[1:]), lambda w: w[channels])
+    return heir.with_fields(filter=filter, bias=conv.bias and f32(bias[channels]))
+
+
+@rewrite(op.Conv2D, op.DepthwiseConv2D)
+def trim_filter(n: op.Conv2D | op.DepthwiseConv2D) -> Node | None:
+    """Drop the rim of a filter that is so large for its image that it only ever meets padding."""
+    image, taps = n.x.type.shape, n.filter.type.static_shape
+    if n.padding is not Padding.SAME or not image or not taps or taps[1:3] == (1, 1):
+        return None
+    shape, kept = list(taps), [slice(None)] * 4
+    steps = (n.stride_h, n.dilation_h_factor), (n.stride_w, n.dilation_w_factor)
+    for axis, (stride, dilation) in enumerate(steps, 1):
+        size = image[axis]
+        if isinstance(size, int) and size > 0 and stride == 1 and shape[axis] % 2:
+            rim = max(shape[axis] // 2 - (size - 1) // dilation, 0)
+            kept[axis] = slice(rim, shape[axis] - rim)
+            shape[axis] -= 2 * rim
+    if tuple(shape) == taps or not movable_shape(n):
+        return None
+    return n.with_fields(filter=rearranged(n, shape, lambda w: w[*kept]))

@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.kernels import RANGES
 from circleopt.nodes import Act, Const, Node
-from circleopt.passes.fuse.activations import ANY, CLAMP_RANGES, RANGES, Range, clamped, overlap
+from circleopt.passes.fuse.activations import (
+    ANY,
+    CLAMP_RANGES,
+    Range,
+    clamped,
+    overlap,
+    with_activation_of,
+)
 from circleopt.passes.fuse.affine import Affine, activation_of, f32, read_once
-from circleopt.passes.fuse.backward import absorbed, with_activation_of
+from circleopt.passes.fuse.backward import absorbed
+from circleopt.passes.fuse.rounding import is_rounded
 from circleopt.passes.fuse.weights import bias_of, is_plain, preceded_by
 from circleopt.passes.patterns.algebra import (
     PRODUCTS,
@@ -84,10 +93,14 @@ def fuse_clamps(n: op.Unary | op.Binary) -> Node | None:
     # Several runtimes lack the operators for other ranges, so those only go into a layer.
     if fused := clamped(x, bounds):
         return fused
-    if bounds[0] == 0 and n.type.dtype is DType.FLOAT32 and 1e-3 < bounds[1] < 1e3:
-        stretched = absorbed(x, Affine(6 / bounds[1])) if is_bare(x) else None
-        return stretched and op.Mul(op.Relu6(stretched), f32(bounds[1] / 6))
-    return None
+    low, high = bounds
+    if low != 0 or not 1e-3 < high < 1e3 or not is_bare(x) or is_rounded(n):
+        return None
+    # The bound must come out to the bit: it may be there to keep a log's operand positive.
+    if np.float32(high / 6) * np.float32(6) != high:
+        return None
+    stretched = absorbed(x, Affine(6 / high))
+    return stretched and op.Mul(op.Relu6(stretched), f32(high / 6))
 
 
 def _is_relu6(n: op.Unary | op.Binary, *classes: type[Node]) -> bool:

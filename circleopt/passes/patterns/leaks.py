@@ -10,10 +10,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import activation_of, compact, f32, read_once, values_of
-from circleopt.passes.patterns.algebra import (
-    both_ways,
-    number,
-)
+from circleopt.passes.patterns.algebra import both_ways, number
 from circleopt.phase import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
@@ -63,16 +60,20 @@ def _bare_kink(n: Node, operand: Callable[[Node], _Kink]) -> _Kink | None:
         case op.Select() | op.SelectV2():
             return _selected_kink(n, operand)
         case op.Add() | op.Sub() | op.Maximum() | op.Minimum():
-            sides = [None if number(y) == 0 else operand(y) for y in (n.x, n.y)]
-        case _:
-            return None
+            if sides := _sides(n, operand):
+                (a, b), (left, right) = sides, _COMBINED[type(n)]
+                return _Kink(a.x, left(a.below, b.below), right(a.above, b.above))
+    return None
+
+
+def _sides(n: op.Binary | op.Select | op.SelectV2, operand: Callable[[Node], _Kink]) -> list[_Kink]:
+    """Both operands, if they are functions of one x; a zero is one of any."""
+    sides = [None if number(y) == 0 else operand(y) for y in (n.x, n.y)]
     sources = {side.x for side in sides if side}
     if len(sources) != 1:
-        return None
-    x = sources.pop()
-    a, b = (side or _Kink(x, np.zeros(()), np.zeros(())) for side in sides)
-    left, right = _COMBINED[type(n)]
-    return _Kink(x, left(a.below, b.below), right(a.above, b.above))
+        return []
+    zero = _Kink(sources.pop(), np.zeros(()), np.zeros(()))
+    return [side or zero for side in sides]
 
 
 _COMBINED: dict[type, tuple[np.ufunc, np.ufunc]] = {
@@ -86,12 +87,12 @@ _COMBINED: dict[type, tuple[np.ufunc, np.ufunc]] = {
 def _selected_kink(n: op.Select | op.SelectV2, operand: Callable[[Node], _Kink]) -> _Kink | None:
     match n.condition:
         case op.Greater(x, zero) | op.GreaterEqual(x, zero) if number(zero) == 0:
-            above, below = operand(n.x), operand(n.y)
+            sides = _sides(n, operand)[::-1]
         case op.Less(x, zero) | op.LessEqual(x, zero) if number(zero) == 0:
-            below, above = operand(n.x), operand(n.y)
+            sides = _sides(n, operand)
         case _:
             return None
-    return _Kink(x, below.below, above.above) if above.x is x is below.x else None
+    return _Kink(x, sides[0].below, sides[1].above) if sides and sides[0].x is x else None
 
 
 def _leak(n: Node) -> tuple[Node, Array] | None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.kernels import is_circle
 from circleopt.nodes import Const, Node
+from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import (
     AFFINE,
     Affine,
@@ -16,7 +18,7 @@ from circleopt.passes.fuse.affine import (
     spreads_over,
     values_of,
 )
-from circleopt.passes.fuse.backward import absorbed, with_activation_of
+from circleopt.passes.fuse.backward import absorbed
 from circleopt.passes.patterns.algebra import (
     PRODUCTS,
     along_rows,
@@ -93,7 +95,7 @@ def _variance(n: Node) -> tuple[Node, list[int], float] | None:
 @rewrite(*PRODUCTS)
 def fuse_rmsnorm(n: Node) -> Node | None:
     """Turn x over its rows' root mean square into an RmsNorm, in a Circle model."""
-    if n.type.rank not in (3, 4) or not _is_circle(n):  # the ranks that ONE's kernels take
+    if n.type.rank not in (3, 4) or not is_circle(n.graph):  # the ranks that ONE's kernels take
         return None
     for x, variance, gamma in _quotients(n, -0.5):
         match _variance(variance), x.type.shape:
@@ -102,10 +104,6 @@ def fuse_rmsnorm(n: Node) -> Node | None:
                     norm = op.RmsNorm(x, f32(np.broadcast_to(gamma, depth)), epsilon=epsilon)
                     return with_activation_of(n, norm)
     return None
-
-
-def _is_circle(n: Node) -> bool:
-    return not (n.graph and n.graph.module) or n.graph.module.format == "circle"
 
 
 def _is_deviation(n: Node | None, x: Node, axes: list[int]) -> bool:
@@ -119,6 +117,9 @@ def _instance_norm(x: Node, mean: Node, variance: Node, gamma: Array, beta: Arra
     match x.type.shape, _variance(variance):
         case [_, height, width, int(depth)], (squares, axes, epsilon):
             space = [axis for axis, size in ((1, height), (2, width)) if size != 1]
+        # ONE's kernel takes [N, C, L] too. Only a shift per channel tells that from a layer norm.
+        case [_, int(depth), _], (squares, axes, epsilon) if beta.shape == (depth, 1):
+            space, beta = [] if gamma.ndim else [2], beta[:, 0]
         case _:
             return None
     if not axes or axes != space or reduction(mean, op.Mean) != (x, axes) or beta.ndim > 1:
@@ -149,7 +150,7 @@ def _distributed(n: Node) -> tuple[Node, Node, Node, Node] | None:
 @rewrite(*AFFINE)
 def fuse_instnorm(n: Node) -> Node | None:
     """Turn a normalization over height and width into an InstanceNorm, in a Circle model."""
-    if n.type.rank != 4 or not _is_circle(n):
+    if n.type.rank not in (3, 4) or not is_circle(n.graph):
         return None
     if isinstance(affine_operand(n), op.InstanceNorm) and (step := affine_of(n)):
         return with_activation_of(n, absorbed(*step))

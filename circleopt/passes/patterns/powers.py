@@ -6,34 +6,32 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Node
-from circleopt.passes.fuse.affine import affine_of, f32, spreads_over, values_of
-from circleopt.passes.fuse.backward import with_activation_of
-from circleopt.passes.patterns.algebra import is_bare, is_inner, number, squared
+from circleopt.passes.fuse.activations import with_activation_of
+from circleopt.passes.fuse.affine import activation_of, affine_of, f32, spreads_over
+from circleopt.passes.patterns.algebra import close, is_bare, is_inner, number, squared
 from circleopt.phase import rewrite
 from circleopt.types import DType
-
-# For these, the last bit of an operand decides.
-_ROUNDING = (op.Floor, op.Ceil, op.Round, op.Cast, op.Comparison, op.FloorMod, op.FloorDiv)
-
-
-def _is_rounded(n: Node) -> bool:
-    return any(isinstance(user, _ROUNDING) for user, _ in n.uses)
 
 
 @rewrite(op.Div)
 def fuse_rsqrt(n: op.Div) -> Node | None:
-    """Turn a constant over a Sqrt into an Rsqrt, scaled unless the constant is 1."""
-    if not isinstance(n.y, op.Sqrt) or not is_inner(n.y) or values_of(n.x) is None:
+    """Turn 1 over a Sqrt into an Rsqrt. Floats keep their values; int16 skips a rounding."""
+    if not isinstance(n.y, op.Sqrt) or n.y.type.shape != n.type.shape:
         return None
-    if number(n.x) == 1 and n.y.type == n.type:
-        return with_activation_of(n, op.Rsqrt(n.y.x))
-    return transform_sqrt_div_to_rsqrt_mul.propose(n)  # type: ignore[return-value]
+    if n.type.dtype is DType.FLOAT32:
+        return with_activation_of(n, op.Rsqrt(n.y.x)) if number(n.x) == 1 else None
+    one, step = n.x, n.x.type.quantization
+    if not isinstance(one, op.Const) or not step or not step.per_tensor or any(step.zero_points):
+        return None
+    if not n.type.dtype is n.y.x.type.dtype is DType.INT16 or activation_of(n) is not op.Act.NONE:
+        return None
+    return op.Rsqrt(n.y.x) if close([(one.uniform or 0) * step.scales[0]], [1]) else None
 
 
 @rewrite(op.Div)
 def transform_sqrt_div_to_rsqrt_mul(n: op.Div) -> Node | None:
     """Multiply by an Rsqrt in place of dividing by a Sqrt."""
-    if not isinstance(n.y, op.Sqrt) or not is_inner(n.y) or _is_rounded(n):
+    if not isinstance(n.y, op.Sqrt) or not is_inner(n.y):
         return None
     return with_activation_of(n, op.Mul(n.x, op.Rsqrt(n.y.x)))
 
@@ -73,7 +71,7 @@ def fuse_squared_difference(n: Node) -> Node | None:
 def replace_div_with_mul(n: op.Div) -> Node | None:
     """Multiply by a constant's reciprocal in place of dividing by it."""
     found = affine_of(n)
-    if found is None or not found[1].scales or _is_rounded(n):
+    if found is None or not found[1].scales:
         return None
     return with_activation_of(n, op.Mul(found[0], f32(found[1].scale)))
 

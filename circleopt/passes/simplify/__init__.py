@@ -2,6 +2,7 @@
 
 from circleopt import nodes as op
 from circleopt.passes.entry import Entry
+from circleopt.passes.fuse.rounding import inexact
 from circleopt.passes.simplify import (
     arithmetic,
     broadcasts,
@@ -10,6 +11,7 @@ from circleopt.passes.simplify import (
     folding,
     gathers,
     hoisting,
+    pads,
     quantized,
     reshapes,
     sharing,
@@ -57,7 +59,7 @@ ENTRIES: list[Entry] = [
     Entry(arithmetic.remove_neutral_operand),
     Entry(arithmetic.remove_constant_select),
     Entry(arithmetic.remove_unnecessary_cast),
-    Entry(arithmetic.merge_reductions),
+    Entry(inexact(arithmetic.merge_reductions)),
     Entry(quantized.remove_exact_requantization),
     Entry(sharing.common_subexpression_elimination),
     Entry(gathers.simplify_gather_nd),
@@ -65,7 +67,7 @@ ENTRIES: list[Entry] = [
     Entry(slices.merge_concatenations),
     Entry(slices.remove_unpack_and_pack),
     Entry(slices.substitute_splitv_to_split),
-    Entry(views.merge_pads),
+    Entry(pads.merge_pads),
     # The rest of circle2circle's flags.
     _fold("fold_cast", op.Cast),
     _fold("fold_dwconv", op.DepthwiseConv2D),
@@ -121,10 +123,9 @@ ENTRIES: list[Entry] = [
 LATE_ENTRIES: list[Entry] = [
     Entry(arithmetic.remove_negation),
     Entry(hoisting.hoist_slice),
-    Entry(hoisting.hoist_average),
-    Entry(hoisting.sink_resize),
-    Entry(hoisting.trim_filter),
-    Entry(views.substitute_padv2_to_pad),
+    Entry(inexact(hoisting.hoist_average)),
+    Entry(inexact(hoisting.sink_resize)),
+    Entry(pads.substitute_padv2_to_pad),
     Entry(gathers.replace_mirror_pad),
     Entry(gathers.merge_into_gather),
     Entry(slices.prefer_slice),

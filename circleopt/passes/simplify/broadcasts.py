@@ -8,7 +8,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Const, Node
-from circleopt.passes.simplify.shapes import known_shape
+from circleopt.passes.simplify.shapes import has_one_scale, known_shape
 from circleopt.phase import rewrite
 from circleopt.shape_infer.rules import broadcast, ints
 from circleopt.types import DType
@@ -45,7 +45,7 @@ def remove_explicit_broadcast(n: Node) -> Node | None:
         return n.with_fields(x=_unexpanded(n.x))
     if len(shape) > 4 or (n.type.dtype is DType.INT16 and isinstance(n, op.Add | op.Sub)):
         return None  # not every such kernel broadcasts
-    if any(known_shape(x) is None for x in operands):
+    if not all(known_shape(x) is not None and has_one_scale(x) for x in (n, *operands)):
         return None
     narrow = [_unexpanded(x) for x in operands]
     if isinstance(n, op.BatchMatMul):

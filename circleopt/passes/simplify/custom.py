@@ -13,7 +13,8 @@ from circleopt.errors import ShapeError
 from circleopt.evaluate import evaluate
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.build import transpose
-from circleopt.phase import Replacement, Rewrite
+from circleopt.passes.simplify.broadcasts import remove_explicit_broadcast
+from circleopt.phase import Replacement, Rewrite, rewrite
 from circleopt.shape_infer import typed
 from circleopt.shape_infer.rules import ints
 from circleopt.types import DType, Type
@@ -69,9 +70,20 @@ def _same_dtype(x: Node, y: Node) -> bool:
 
 
 @_resolves("AddV2", 2)
-def resolve_customop_add(n: op.Custom, _: Any, x: Node, y: Node) -> Node | None:
-    """Turn the custom operator AddV2 into an Add."""
-    return op.Add(x, y) if _same_dtype(x, y) else None
+def _add(n: op.Custom, _: Any, x: Node, y: Node) -> Node | None:
+    if not _same_dtype(x, y):
+        return None
+    add = typed(op.Add(x, y))
+    return remove_explicit_broadcast.propose(add) or add  # type: ignore[return-value]
+
+
+@rewrite(op.Custom)
+def resolve_customop_add(n: op.Custom) -> Replacement:
+    """Turn the custom operator AddV2 into an Add, which needs no BroadcastTo before it."""
+    readers = [user for result in n.results for user in result.users]
+    if readers and all(isinstance(x, op.Custom) and x.custom_code == "AddV2" for x in readers):
+        return _add.propose(n) or resolve_former_customop.propose(n)
+    return _add.propose(n)
 
 
 @_resolves("AddV2", 2)

@@ -14,6 +14,7 @@ from circleopt.evaluate import can_evaluate, evaluate
 from circleopt.evaluate.arrays import densified
 from circleopt.evaluate.engine import kernel
 from circleopt.graph import Graph
+from circleopt.kernels import reinterprets
 from circleopt.nodes import Const, Node
 from circleopt.nodes.leaves import DEFERRED_FROM_BYTES
 from circleopt.passes.build import reshape
@@ -58,6 +59,10 @@ def fold_constants(n: Node) -> Sequence[Node] | None:
 @rewrite(op.Dequantize)
 def fold_dequantize(n: op.Dequantize) -> Sequence[Node] | None:
     """Store dequantized and float16 weights as float32, which makes the file larger."""
+    if isinstance(n.x, op.Gather) and len(n.x.uses) == 1 and not reinterprets(n.x):
+        table = typed(op.Dequantize(n.x.x))
+        floats = _folded(table) if isinstance(table.x, Const) and _is_foldable(table) else None
+        return floats and [n.x.with_fields(x=floats[0], type=n.type)]
     return _folded(n) if isinstance(n.x, Const) and _is_foldable(n) else None
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.kernels import data_operands
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.simplify.arithmetic import is_all
 from circleopt.passes.simplify.shapes import viewed
@@ -30,7 +31,11 @@ _REARRANGING = (
 
 @rewrite(op.GatherNd)
 def simplify_gather_nd(n: op.GatherNd) -> Node | None:
-    """Turn a GatherNd with constant indices into a Reshape, a Slice or a Gather."""
+    """Turn a GatherNd into a Reshape, a Slice or a Gather, where its indices allow."""
+    if isinstance(n.indices, op.View) and (n.indices.type.shape or ())[-1:] == (1,):
+        rows = viewed(n.indices.x, (n.indices.type.shape or ())[:-1])
+        narrow = n.indices.type.dtype is DType.INT32  # Micro's Gather takes no other indices
+        return op.Gather(n.x, rows) if rows and narrow else None
     sizes, shape = n.x.type.static_shape, n.type.static_shape
     if not isinstance(n.indices, Const) or not sizes or shape is None or 0 in (*sizes, *shape):
         return None
@@ -106,10 +111,6 @@ def merge_into_gather(n: Node) -> Node | None:
     return heir if count <= len(region) + slow else None
 
 
-def _data(n: Node) -> tuple[Node, ...]:
-    return tuple(n.xs) if isinstance(n, op.Concatenation) else (n.x,)  # type: ignore[attr-defined]
-
-
 def _region(root: Node) -> tuple[Node, list[Node]]:
     """A value, and the most operators that make only `root`, of only that value; last first."""
     region: list[Node] = []
@@ -121,7 +122,7 @@ def _region(root: Node) -> tuple[Node, list[Node]]:
             break
         region.append(node)
         del reads[node]
-        for x in _data(node):
+        for x in data_operands(node):
             reads[x] = reads.get(x, 0) + 1
         if len(reads) == 1:
             best = next(iter(reads)), len(region)
@@ -131,7 +132,7 @@ def _region(root: Node) -> tuple[Node, list[Node]]:
 def _row_length(n: Node) -> int:
     """How many neighbouring elements an operator keeps together; 0 if too few, or if unknown."""
     shape = n.type.static_shape if isinstance(n, _REARRANGING) else None
-    sizes: Any = shape and [x.type.static_shape for x in _data(n)]
+    sizes: Any = shape and [x.type.static_shape for x in data_operands(n)]
     if not shape or not all(sizes) or 0 in shape:
         return 0
     match n:
@@ -160,7 +161,7 @@ def _trace(n: Node, traced: dict[Node, _Rows]) -> _Rows | None:
     """Apply an operator to the numbers of the rows, in place of the rows themselves."""
     if isinstance(n, op.Reshape):
         return traced[n.x]
-    xs: Any = _data(n)
+    xs: Any = data_operands(n)
     whole = _row_length(n)
     length = math.gcd(whole, *(traced[x].length for x in xs))
     counts: Any = [x.type.element_count for x in (n, *xs)]

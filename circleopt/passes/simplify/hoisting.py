@@ -1,4 +1,4 @@
-"""Doing less work: tensors shrink earlier and grow later, and filters lose idle taps."""
+"""Doing less work: tensors shrink earlier and grow later."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.dispatch import Table
-from circleopt.nodes import Act, Const, Node, Padding, i32
+from circleopt.nodes import Act, Const, Node, i32
 from circleopt.passes.build import inverse, stored_constant
 from circleopt.passes.simplify.regrouping import moved_axes
 from circleopt.passes.simplify.shapes import has_one_scale, known_shape, viewed
@@ -198,25 +198,3 @@ def sink_resize(n: op.Conv2D | op.Unary) -> Node | None:
     ):
         return None
     return resize.with_fields(x=n.with_fields(x=resize.x))
-
-
-@rewrite(op.Conv2D, op.DepthwiseConv2D)
-def trim_filter(n: op.Conv2D | op.DepthwiseConv2D) -> Node | None:
-    """Drop the rim of a filter that is so large for its image that it only ever meets padding."""
-    filter = n.filter
-    if n.padding is not Padding.SAME or not isinstance(filter, Const) or len(filter.uses) > 1:
-        return None
-    if not n.type.dtype is filter.type.dtype is DType.FLOAT32 or n.x.type.rank != 4:
-        return None
-    shape, kept = list(filter.shape), [slice(None)] * 4
-    steps = (n.stride_h, n.dilation_h_factor), (n.stride_w, n.dilation_w_factor)
-    for axis, (stride, dilation) in enumerate(steps, 1):
-        size = (n.x.type.shape or ())[axis]
-        if isinstance(size, int) and size > 0 and stride == 1 and shape[axis] % 2:
-            rim = max(shape[axis] // 2 - (size - 1) // dilation, 0)
-            kept[axis] = slice(rim, shape[axis] - rim)
-            shape[axis] -= 2 * rim
-    if tuple(shape) == filter.shape:
-        return None
-    core = Const.computed(filter.type.with_shape(shape), lambda: filter.array[*kept], filter.name)
-    return n.with_fields(filter=core)
