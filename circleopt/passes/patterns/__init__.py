@@ -21,7 +21,7 @@ ENTRIES: list[Entry] = [
     Entry(inexact(powers.transform_sqrt_div_to_rsqrt_mul)),
     Entry(inexact(powers.fuse_mul_with_div)),
     Entry(inexact(powers.replace_div_with_mul)),
-    Entry(inexact(powers.replace_power_with_mul)),
+    Entry(powers.replace_power_with_mul),
     Entry(activations.transform_min_max_to_relu6, default=False),
     Entry(activations.transform_min_relu_to_relu6, default=False),
     Entry(norms.fuse_rope, default=False),

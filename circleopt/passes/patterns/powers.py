@@ -8,6 +8,7 @@ from circleopt import nodes as op
 from circleopt.nodes import Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import activation_of, affine_of, f32, spreads_over
+from circleopt.passes.fuse.rounding import is_rounded
 from circleopt.passes.patterns.algebra import close, is_bare, is_inner, number, squared
 from circleopt.phase import rewrite
 from circleopt.types import DType
@@ -42,7 +43,7 @@ def replace_power_with_mul(n: op.Square | op.Pow | op.SquaredDifference) -> Node
     if n.type.dtype is not DType.FLOAT32:
         return None
     x = op.Sub(n.x, n.y) if isinstance(n, op.SquaredDifference) else n.x
-    if isinstance(n, op.Pow) and not spreads_over(n.y.type.shape, x.type.shape):
+    if isinstance(n, op.Pow) and (is_rounded(n) or not spreads_over(n.y.type.shape, x.type.shape)):
         return None
     match number(n.y) if isinstance(n, op.Pow) else 2:
         case 2:
