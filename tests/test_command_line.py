@@ -211,3 +211,8 @@ def @main(%x: i8[2, 3]<scale=0.1, zero_point=0>) {
   return %y
 }
 """
+
+
+def test_a_mistyped_command_gets_a_suggestion():
+    status, _, err = cli("inspct", "model.tflite")
+    assert status == 2 and "did you mean 'inspect'?" in err

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,11 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*COMMANDS, "--version", *ctx.help_option_names):
+            if args[0].isalpha() and not os.path.exists(args[0]):
+                from circleopt.errors import UsageError, suggestion
+
+                if hint := suggestion(args[0], COMMANDS):
+                    raise UsageError(f"{args[0]!r} is neither a file nor a command{hint}")
             args = ["optimize", *args]
         return super().parse_args(ctx, args)
 

@@ -27,7 +27,7 @@ def expanded(n: Node) -> Node | None:
             return _instance_norm(n, x, gamma, beta)
         case op.RmsNorm(x, gamma):
             mean_square = op.Mean(op.Mul(x, x), i32([-1]), keep_dims=True)
-            return op.Mul(op.Mul(x, op.Rsqrt(op.Add(mean_square, Const(n.epsilon)))), gamma)
+            return _scaled(op.Mul(x, op.Rsqrt(op.Add(mean_square, Const(n.epsilon)))), gamma)
         case op.RoPE(x, sin, cos, mode=op.RoPEMode.GPT_NEOX):
             low, high = op.Split(i32(-1), x, num_splits=2).results
             turned = op.Concatenation([op.Neg(high), low], axis=-1)
@@ -39,13 +39,19 @@ def expanded(n: Node) -> Node | None:
     return None
 
 
+def _scaled(x: Node, gamma: Node) -> Node:
+    """A gamma is all ones once it has gone into the weights after the norm."""
+    ones = isinstance(gamma, Const) and len(gamma.shape) <= 1 and gamma.uniform == 1
+    return x if ones else op.Mul(x, gamma)
+
+
 def _instance_norm(n: op.InstanceNorm, x: Node, gamma: Node, beta: Node) -> Node | None:
     if x.type.rank == 3:  # ONE's kernel takes [N, C, L] here
         gamma, beta = (op.Reshape(vector, i32([-1, 1])) for vector in (gamma, beta))
     space = i32([1, 2] if x.type.rank == 4 else [2])
     centred = op.Sub(x, op.Mean(x, space, keep_dims=True))
     variance = op.Mean(op.Mul(centred, centred), space, keep_dims=True)
-    scale = op.Mul(op.Rsqrt(op.Add(variance, Const(n.epsilon))), gamma)
+    scale = _scaled(op.Rsqrt(op.Add(variance, Const(n.epsilon))), gamma)
     result = op.Add(op.Mul(centred, scale), beta)
     match n.fused_activation_function:
         case Act.NONE:

@@ -107,6 +107,8 @@ class _Comparison:
         tally: Counter[str],
     ) -> None:
         self.before, self.after, self.callees, self.tally = before, after, callees, tally
+        for side in (before, after):
+            side.named_apart.clear()  # names do not count, and long ones would bury what does
         self.partners = match_nodes(before.graph, after.graph)
 
     def lines(self) -> list[str]:
