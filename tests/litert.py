@@ -1,5 +1,6 @@
 """Runs in the child process. It shares no code with the product, whose answers it judges."""
 
+import ml_dtypes  # noqa: F401  (without it, LiteRT cannot hand out bfloat16)
 import numpy as np
 
 

@@ -34,9 +34,12 @@ HEADING = f"With onnx {onnx.__version__}:"  # another release has other cases, s
 MATCHES, CLOSE, REFUSED, WRONG = "matches", "close", "refused", "wrong"
 
 # These do not match, and are held to the miss that is known: the first two want results of 3e-8
-# to three digits from a float32 log(1 + x), as onnxruntime cannot give either; in the last, a
-# Sub is fed -inf and LiteRT's kernel gives the lowest float.
-AT_KERNEL_LIMITS = re.compile("logsoftmax_small_log_prob|sce_small_loss|logsoftmax_tied_maxima_exp")
+# to three digits from a float32 log(1 + x), as onnxruntime cannot give either; in the third, a
+# Sub is fed -inf and LiteRT's kernel gives the lowest float; the last wants 1.9e-7, the rounding
+# error of the FFT that made it, where the answer is 0.
+AT_KERNEL_LIMITS = re.compile(
+    "logsoftmax_small_log_prob|sce_small_loss|logsoftmax_tied_maxima_exp|dft_inverse"
+)
 
 # What exporters emit for vision, audio and transformer models.
 FAMILIES = {

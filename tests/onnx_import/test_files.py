@@ -183,7 +183,7 @@ def test_absurd_sizes_and_versions():
     model.graph.initializer[0].dims[0] = -2
     assert_refused(model, "cannot have the size")
     assert_refused(one_node("Neg", [1 << 40]), 'input "x": a tensor cannot have the size')
-    assert_refused(one_node("Neg", [2], 6), "opset 6 is too old")
+    assert_refused(one_node("Add", [2], 6, floats(2)), "opset 6 is too old")
     assert_refused(one_node("Neg", [2], 999), "upgrade the onnx package")
 
 

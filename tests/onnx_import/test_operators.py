@@ -4,8 +4,15 @@ import numpy as np
 import pytest
 
 from circleopt.errors import CircleOptWarning
-from tests.onnx_import.support import assert_matches, assert_refused, floats, model_of, one_node
-from tests.support import op_counts
+from tests.onnx_import.support import (
+    assert_matches,
+    assert_refused,
+    floats,
+    load,
+    model_of,
+    one_node,
+)
+from tests.support import op_counts, run
 
 END = np.iinfo(np.int64).max
 INTS = {
@@ -161,16 +168,89 @@ def test_gelu_that_is_spelled_out_with_erf(body, is_gelu):
     assert (op_counts(module) == {"Gelu": 1}) == is_gelu
 
 
-def test_a_row_that_is_wholly_masked_is_seen_to_be():
+@pytest.mark.parametrize("mask", ["Where(keep, nought, lowest)", "Identity(given)", "Add(c, c)"])
+def test_a_row_that_is_wholly_masked_is_seen_to_be(mask):
+    keep = np.array([[1, 0, 1], [0, 0, 0]], bool)
+    given = np.where(keep, 0, -np.inf).astype(np.float32)
     model = model_of(
-        """(float[2,3] x, bool[2,3] keep) => (float[2,3] y, float[2,3] scores) {
-            mask = Where(keep, nought, lowest) scores = Add(x, mask) p = Softmax(scores)
+        f"""(float[2,3] x, bool[2,3] keep, float[2,3] given) => (float[2,3] y, bool[2,3] bad) {{
+            mask = {mask} product = Mul(x, x) scores = Add(product, mask) p = Softmax(scores)
             bad = IsNaN(p) y = Where(bad, nought, p)
-        }""",
+        }}""",
         nought=np.float32(0),
         lowest=np.float32(-np.inf),
+        c=given,
     )
-    assert_matches(model, [floats(2, 3), np.array([[1, 0, 1], [0, 0, 0]], bool)])
+    assert_matches(model, [floats(2, 3), keep, given])
+
+
+def test_attention_that_no_mask_can_hide_needs_no_guard():
+    text = """(float[3,3] x) => (float[3,3] y) {
+        product = MatMul(x, x) scores = Add(product, c) p = Softmax(scores)
+        bad = IsNaN(p) y = Where(bad, nought, p)
+    }"""
+    module = load(model_of(text, c=floats(3, 3), nought=np.float32(0)))
+    assert op_counts(module) == {"BatchMatMul": 1, "Add": 1, "Softmax": 1}
+
+
+def test_infinities_reach_the_outputs_and_the_tests_for_them():
+    text = """(float[2] x) => (float[2] y, bool[2] z) {
+        mask = Add(c, c) y = Add(x, mask) z = IsInf(y)
+    }"""
+    assert_matches(model_of(text, c=np.float32([1, -np.inf])))
+
+
+@pytest.mark.parametrize(
+    ("columns", "operators"),
+    [([1, 2], {"Slice", "Concatenation"}), ([-1, 0], {"Concatenation", "Gather"})],
+)
+def test_assignment_to_a_slice_needs_no_index_for_each_element(columns, operators):
+    model = model_of(
+        """(float[N,4] x, float[N,2] u) => (float[] y) {
+            s = Shape(u) n = Gather(s, s0) r = Range(s0, n, s1) rows = Unsqueeze(r, one)
+            a = Expand(rows, s) b = Expand(columns, s) c = Unsqueeze(a, last) d = Unsqueeze(b, last)
+            i = Concat<axis=-1>(c, d) y = ScatterND(x, i, u)
+        }""",
+        **INTS,
+        columns=columns,
+    )
+    assert op_counts(assert_matches(model, {"N": 3})).keys() == operators
+    assert op_counts(load(model, dims={"N": 3})).keys() == operators
+
+
+@pytest.mark.parametrize("crossed", [False, True])
+def test_indices_that_are_or_are_not_a_grid(crossed):
+    grid = np.stack(np.meshgrid([2, 0], [-1, 0, 1], indexing="ij"), -1)
+    grid[0, 0, 0] = 2 if crossed else 1
+    assert_matches(one_node("GatherND", [3, 4, 2], 20, grid))
+    assert_matches(one_node("ScatterND", [3, 4, 2], 20, grid, floats(2, 3, 2)))
+
+
+def test_arithmetic_on_positions_keeps_its_64_bits():
+    text = """(float[T] x) => (int64[] hashed, int64[] total) {
+        s = Shape(x) t = Squeeze(s) r = Range(s0, t, s1) hashed = Mul(r, prime) total = ReduceSum(r)
+    }"""
+    assert_matches(model_of(text, **INTS, prime=1_000_003), {"T": 70_000})
+
+
+def test_a_size_is_rounded_down_only_where_pytorch_says_that_it_meant_so():
+    model = model_of(
+        """(float[T] x) => (int64[] half) {
+            s = Shape(x) t = Squeeze(s) less = Sub(t, s3) half = Div(less, s2)
+        }""",
+        **INTS,
+    )
+    assert "Div" in op_counts(assert_matches(model, {"T": 2}, {"T": 8}))
+    origin = "%floordiv = call_function[target=operator.floordiv](args = (%add, 2))"
+    model.graph.node[-1].metadata_props.add(key="pkg.torch.onnx.fx_node", value=origin)
+    assert "FloorDiv" in op_counts(assert_matches(model, {"T": 8}))
+
+
+def test_random_numbers_have_the_distribution_asked_for():
+    with pytest.warns(CircleOptWarning, match="random"):
+        module = load(one_node("RandomNormalLike", ["N", 100], mean=3.0, scale=0.5, seed=1.0))
+    (drawn,) = run(module, [floats(100, 100)])
+    assert (drawn.mean(), drawn.std()) == pytest.approx((3, 0.5), abs=0.03)
 
 
 def test_repeated_scatter_indices_are_not_summed():

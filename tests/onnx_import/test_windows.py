@@ -21,14 +21,14 @@ SEEDS = range(24)
 
 
 def check(rng, channels, sizes, op_type, *constants, opset=20, **attributes):
-    """With fixed sizes it must convert; with dynamic ones it may ask for them instead."""
+    """With dynamic sizes, only SAME padding may ask for them."""
     assert_matches(one_node(op_type, [2, channels, *sizes], opset, *constants, **attributes))
     axes = dict(zip("DHW", sizes, strict=False))
     model = one_node(op_type, ["N", channels, *axes], opset, *constants, **attributes)
     try:
         load(model)
     except ModelError as error:
-        assert "--dim" in str(error)
+        assert "--dim" in str(error) and "SAME" in attributes["auto_pad"]
     else:
         others = {axis: size + rng.randint(1, 3) for axis, size in axes.items()}
         assert_matches(model, {"N": 1, **axes}, {"N": 2, **others})
@@ -125,7 +125,46 @@ def test_common_resizes_are_one_kernel_at_any_size(mode, kernel):
 
 
 def test_a_lowering_that_needs_a_size_names_the_axis_and_works_once_it_is_frozen():
-    model = one_node("Resize", [1, 2, "H", 4], 20, None, np.float32([1, 1, 2, 2]), mode="cubic")
+    model = one_node("MaxPool", [1, 2, "H"], kernel_shape=[2], strides=[2], auto_pad="SAME_LOWER")
     assert_refused(model, "--dim H=SIZE")
-    assert load(model, dims={"H": 3}).main.outputs[0].type.shape == (1, 2, 6, 8)
-    assert load(model, input_shapes={"x": [1, 2, 5, 4]}).main.outputs[0].type.shape == (1, 2, 10, 8)
+    assert load(model, dims={"H": 3}).main.outputs[0].type.shape == (1, 2, 2)
+    assert load(model, input_shapes={"x": [1, 2, 5]}).main.outputs[0].type.shape == (1, 2, 3)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_max_pool_gives_the_first_place_of_each_maximum(order):
+    model = model_of(f"""(float[N,2,H,W] x) => (float[] y, int64[] places) {{
+        tied = Round(x)
+        y, places = MaxPool<kernel_shape=[3,2], strides=[2,1], pads=[1,0,1,1], ceil_mode=1,
+            storage_order={order}>(tied)
+    }}""")
+    assert_matches(model, {"N": 2, "H": 6, "W": 5}, {"N": 1, "H": 7, "W": 3})
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_grid_sample(mode, padding, corners):
+    model = model_of(f"""(float[N,3,H,W] x, float[N,A,4,2] grid) => (float[] y) {{
+        y = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={corners}>(x, grid)
+    }}""")
+    assert_matches(model, {"N": 2, "H": 4, "W": 5, "A": 6})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = STFT(real, three, window)",
+        'y = STFT<onesided=0>(x, three, "", eight)',
+        "y = DFT(x, eight)",
+        "y = DFT<inverse=1>(x)",
+        "y = DFT<onesided=1>(real)",
+        "y = DFT<onesided=1, inverse=1>(x)",
+    ],
+)
+def test_spectra(body):
+    model = model_of(
+        f"(float[N,21,2] x, float[N,21,1] real) => (float[] y) {{ {body} }}",
+        three=3, eight=8, window=floats(6),
+    )  # fmt: skip
+    assert_matches(model, {"N": 2})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -57,6 +58,11 @@ _TAKEN: dict[type, frozenset[DType]] = {
     for cls in classes
 }
 
+# The kernels of these give the largest float where ONNX has an infinity.
+_UNCLAMPED: dict[type, Callable[..., Any]] = {
+    op.Add: np.add, op.Sub: np.subtract, op.Mul: np.multiply, op.Div: np.divide,
+}  # fmt: skip
+
 _sizes: WeakSet[Node] = WeakSet()
 _nominal: WeakSet[Node] = WeakSet()
 
@@ -89,7 +95,7 @@ def make_all(node: Node) -> list[Node]:
                 raise ModelError(f"LiteRT has no {node.code} for {dtype.name.lower()}")
             return _computed_as(node, dtype, _WIDER[dtype])
     if on_sizes or isinstance(node, op.Shape):
-        _sizes.update(r for r in node.results if r.type.dtype is I32 and r.type.rank in (0, 1))
+        _sizes.update(r for r in node.results if r.type.dtype is I32)
     return list(node.results)
 
 
@@ -104,11 +110,14 @@ def _data(node: Node) -> Node | None:
 
 def _on_sizes(node: Node) -> bool:
     def small(x: Node) -> bool:
-        return isinstance(x, Const) and max(map(abs, x.ints or [_SMALL])) < _SMALL
+        return isinstance(x, Const) and x.ints is not None and all(abs(i) < _SMALL for i in x.ints)
 
     data = [x for x in node.operands if x and x.type.dtype is not BOOL]
     if isinstance(node, op.Calling | op.Shape) or not any(map(is_size, data)):
         return False
+    grows = isinstance(node, op.Mul | op.Pow | op.Cumsum | op.Sum | op.ReduceProd)
+    if grows and any(x.type.static_shape is None for x in data):
+        return False  # over a range of positions, as in a hash, these may need all 64 bits
     return all(is_size(x) or small(x) for x in data)
 
 
@@ -137,7 +146,11 @@ def _folded(node: Node) -> list[Node]:
         or sum(type.byte_count() for type in types) > max(size, _GROWS_UP_TO)
     ):
         return []
-    arrays = evaluate(node, [x.array if isinstance(x, Const) else None for x in node.operands])
+    operands = [x.array if isinstance(x, Const) else None for x in node.operands]
+    if types[0].dtype is F32 and (exact := _UNCLAMPED.get(node.__class__)):
+        with np.errstate(all="ignore"):
+            return [constant(exact(*operands), F32)]
+    arrays = evaluate(node, operands)
     return [Const(array, type=type) for array, type in zip(arrays or (), types, strict=False)]
 
 
@@ -214,11 +227,18 @@ maximum, minimum = binary(op.Maximum), binary(op.Minimum)
 equal, less, greater = binary(op.Equal), binary(op.Less), binary(op.Greater)
 at_least, both, either = binary(op.GreaterEqual), binary(op.LogicalAnd), binary(op.LogicalOr)
 neg, exp, log, sqrt, rsqrt = map(unary, (op.Neg, op.Exp, op.Log, op.Sqrt, op.Rsqrt))
-tanh, sigmoid = unary(op.Tanh), unary(op.Logistic)
+tanh, sigmoid, floor, ceil, rounded = map(
+    unary, (op.Tanh, op.Logistic, op.Floor, op.Ceil, op.Round)
+)
 
 
 def clip(x: Node, low: Operand, high: Operand) -> Node:
     return minimum(maximum(x, low), high)
+
+
+def polynomial(x: Node, highest: float, *coefficients: float) -> Node:
+    result = add(mul(x, highest), coefficients[0])
+    return reduce(lambda result, c: add(mul(result, x), c), coefficients[1:], result)
 
 
 def absolute(x: Node) -> Node:

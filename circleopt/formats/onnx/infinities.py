@@ -59,11 +59,18 @@ def restored(x: Node, reach: int = _REACH, done: dict[Node, Node] | None = None)
     return result
 
 
-def wholly_masked_rows(x: Node) -> Node | None:
-    """Where a Softmax should give NaN, but does not since its row is only nearly -inf."""
-    if isinstance(x, op.Softmax) and isinstance(x.x, op.Add):
-        for term in x.x.x, x.x.y:
-            if term.type.rank and is_masked(term):
-                highest = b.make(op.ReduceMax(restored(term), i32([-1]), keep_dims=True))
-                return b.equal(highest, -math.inf)
-    return None
+def is_attention(x: Node) -> bool:
+    """Whether `x` is the Softmax of a sum, as of scores and a mask."""
+    return isinstance(x, op.Softmax) and isinstance(x.x, op.Add)
+
+
+def wholly_masked_rows(x: Node) -> list[Node]:
+    """For each mask, where a Softmax should give NaN but does not, its row being nearly -inf."""
+    terms = x.operands[0].operands if is_attention(x) and x.operands[0] else ()
+    return [
+        b.equal(b.make(op.ReduceMax(restored(term), i32([-1]), keep_dims=True)), -math.inf)
+        for term in terms
+        if term
+        and term.type.rank
+        and (is_masked(term) or any(isinstance(source, op.Input) for source in _sources(term)))
+    ]

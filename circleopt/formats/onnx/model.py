@@ -20,6 +20,7 @@ from circleopt.formats.onnx.scope import (
     Scope,
     opsets_of,
 )
+from circleopt.formats.onnx.table import definition
 from circleopt.graph import Graph
 from circleopt.module import Module, Signature
 from circleopt.nodes import Input, Multiple, Node, Output
@@ -40,11 +41,17 @@ def parse(data: memoryview) -> ModelProto:
     if not model.opset_import:
         raise ModelError("the ONNX model names no opset; it may be truncated")
     opset, newest = opsets_of(model).get("", OLDEST_OPSET), defs.onnx_opset_version()
-    if opset < OLDEST_OPSET:
+    if opset < OLDEST_OPSET and not all(_is_current(n, opset) for n in all_nodes(model.graph.node)):
         raise ModelError(f"ONNX opset {opset} is too old; {OLDEST_OPSET} is the first supported")
     if opset > newest:
         raise ModelError(f"ONNX opset {opset} is past {newest}; upgrade the onnx package")
     return model
+
+
+def _is_current(node: NodeProto, opset: int) -> bool:
+    """Whether the first supported opset still defines the operator as this older one does."""
+    found = definition(node.op_type, OLDEST_OPSET, "")
+    return found is not None and found.version <= opset
 
 
 def convert(

@@ -13,14 +13,19 @@ from circleopt.errors import ModelError, printable
 from circleopt.formats.onnx.build import (
     I32,
     I64,
+    add,
     cast,
     clip,
     constant,
     equal,
+    floor_mod,
     make,
+    maximum,
+    minimum,
     mul,
     number,
     select,
+    sub,
 )
 from circleopt.formats.onnx.tensors import MAX_SIZE
 from circleopt.nodes import Const, Node, i32
@@ -294,6 +299,19 @@ def paddings(rows: Sequence[Sequence[Size]]) -> Node:
 
 def iota(stop: Size, start: Size = 0) -> Node:
     return make(op.Range(scalar(start), scalar(stop), i32(1)))
+
+
+def within(places: Node, size: Size, extension: str) -> Node:
+    """Where the elements at `places` come from, on an axis that is extended as np.pad would."""
+    last = sub(size, 1)
+    if extension == "edge":
+        return clip(places, 0, last)
+    if extension == "wrap":
+        return floor_mod(places, size)
+    repeats_edge = int(extension == "symmetric")
+    period = maximum(mul(add(last, repeats_edge), 2), 1)
+    places = floor_mod(places, period)
+    return minimum(places, sub(sub(period, repeats_edge), places))
 
 
 def full(sizes: Iterable[Size], value: Node) -> Node:

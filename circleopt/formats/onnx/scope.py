@@ -157,7 +157,7 @@ class Scope(NamedTuple):
         if node.op_type not in TAKE_ANY_TYPE:
             self.conversion.narrows_float64 |= DType.FLOAT64 in dtypes.values()
             inputs = [_plain(x, node.op_type) if isinstance(x, Node) else x for x in inputs]
-        made = LOWERINGS[node.op_type](Call(node.op_type, found, inputs, settings, wanted, self))
+        made = LOWERINGS[node.op_type](Call(node, found, inputs, settings, wanted, self))
         results = made if isinstance(made, list) else [made]
         for index, result in enumerate(results):
             dtype = dtypes.get(found.outputs[min(index, len(found.outputs) - 1)].type_str)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from onnx import defs, helper
+from onnx import NodeProto, defs, helper
 
 from circleopt.errors import ModelError, printable
 from circleopt.formats.onnx.moves import rank, static
@@ -91,14 +91,14 @@ class Call:
 
     def __init__(
         self,
-        op_type: str,
+        node: NodeProto,
         definition: Definition,
         values: Sequence[Value | None],
         attributes: dict[str, Any],
         wanted: Sequence[bool],
         scope: Scope,
     ) -> None:
-        self.op_type, self.version = op_type, definition.version
+        self.node, self.op_type, self.version = node, node.op_type, definition.version
         self.values, self.scope = values, scope
         self._positions, self._attributes = definition.positions, attributes
         self.wanted = wanted

@@ -14,6 +14,8 @@ from circleopt.formats.onnx.lowerings import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    sampling,
     sequences,
     sources,
+    spectra,
 )

@@ -89,7 +89,7 @@ def erf(n: Call) -> Node:
     scaled = mul(b.clip(x, -6, 6), math.sqrt(2))
     far = div(add(make(op.Gelu(scaled)), make(op.Gelu(b.neg(scaled)))), scaled)
     square = mul(x, x)
-    series = add(mul(square, add(mul(square, add(mul(square, -1 / 42), 1 / 10)), -1 / 3)), 1)
+    series = b.polynomial(square, -1 / 42, 1 / 10, -1 / 3, 1)
     result = select(b.less(square, 0.04), mul(mul(x, 2 / math.sqrt(math.pi)), series), far)
     _erf_arguments[result] = x
     return b.cast(result, n.x.type.dtype)

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import reduce
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
+from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import BOOL, F32, I32, I64, add, cast, div, make, mul, select, sub
-from circleopt.formats.onnx.infinities import restored, wholly_masked_rows
+from circleopt.formats.onnx.infinities import is_attention, restored, wholly_masked_rows
 from circleopt.formats.onnx.lowerings.activations import gelu_in
-from circleopt.formats.onnx.moves import concat, gather
+from circleopt.formats.onnx.signs import never_negative, only_grows
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Const, Node, i32
 from circleopt.shape_infer.rules import values
-from circleopt.types import Dim, DType, Expr, dim
+from circleopt.types import Dim, DType, dim
+
+_nan_tests: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
 
 atan2, xor, not_equal = b.binary(op.Atan2), b.binary(op.BitwiseXor), b.binary(op.NotEqual)
-sin, cos, rounded = b.unary(op.Sin), b.unary(op.Cos), b.unary(op.Round)
+sin, cos = b.unary(op.Sin), b.unary(op.Cos)
 
 
 def expm1(x: Node) -> Node:
@@ -31,7 +36,7 @@ def expm1(x: Node) -> Node:
 
 
 def log1p(x: Node) -> Node:
-    series = mul(x, add(mul(x, add(mul(x, add(mul(x, -1 / 4), 1 / 3)), -1 / 2)), 1))
+    series = b.polynomial(x, -1 / 4, 1 / 3, -1 / 2, 1, 0)
     # The maximum keeps an infinity that the sum loses.
     return select(b.less(b.absolute(x), 0.03), series, b.log(b.maximum(add(x, 1), x)))
 
@@ -66,8 +71,9 @@ def _complement(x: Node) -> Node:
 
 
 def _is_nan(x: Node) -> Node:
-    rows = wholly_masked_rows(x)
-    return b.either(not_equal(x, x), rows) if rows else not_equal(x, x)
+    result = reduce(b.either, wholly_masked_rows(x), not_equal(x, x))
+    _nan_tests[result] = x
+    return result
 
 
 _UNARY: dict[str, Callable[[Node], Node]] = {
@@ -79,19 +85,19 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "Atan": lambda x: atan2(x, b.clip(x, 1, 1)),  # the kernel does not broadcast
     "Atanh": lambda x: mul(sub(log1p(x), log1p(b.neg(x))), 0.5),
     "BitwiseNot": _complement,
-    "Ceil": b.unary(op.Ceil),
+    "Ceil": b.ceil,
     "Cos": cos,
     "Cosh": lambda x: add(_half_exp(x), _half_exp(b.neg(x))),
     "Exp": b.exp,
     "Expm1": expm1,
-    "Floor": b.unary(op.Floor),
+    "Floor": b.floor,
     "IsNaN": _is_nan,
     "Log": b.log,
     "Log1p": log1p,
     "Neg": b.neg,
     "Not": b.unary(op.LogicalNot),
     "Reciprocal": lambda x: div(1, x),
-    "Round": rounded,
+    "Round": b.rounded,
     "Sign": _sign,
     "Sin": sin,
     "Sinh": _sinh,
@@ -121,10 +127,10 @@ def quotient(x: Node, y: Node) -> Node:
         return cast(div(cast(x, I32), cast(y, I32)), dtype)
     # No kernel divides int64. Each float32 estimate settles 22 more bits of an exact multiple.
     multiple, divisor = sub(x, remainder(x, y)), cast(y, F32)
-    result = cast(rounded(mul(div(cast(multiple, F32), divisor), 1 - 2**-23)), I64)
+    result = cast(b.rounded(mul(div(cast(multiple, F32), divisor), 1 - 2**-23)), I64)
     for _ in range(3):
         rest = cast(sub(multiple, mul(result, y)), F32)
-        result = add(result, cast(rounded(div(rest, divisor)), I64))
+        result = add(result, cast(b.rounded(div(rest, divisor)), I64))
     return cast(result, dtype)
 
 
@@ -154,22 +160,19 @@ def _bitwise_xor(x: Node, y: Node) -> Node:
 def _equal(x: Node, y: Node) -> Node:
     """Exporters compare sizes with -1 for every expand; deciding that keeps shapes known."""
 
-    def verdict(a: Dim, c: Dim) -> bool | None:
-        gap = dim.sub(a, c)
-        if (
-            isinstance(gap, Expr)
-            and () in gap.terms
-            and len(dim.symbols(gap)) == len(gap.terms) - 1
-        ):
-            return False if len({k > 0 for k in gap.terms.values()}) == 1 else None
-        return gap == 0 if isinstance(gap, int) else None
+    def verdict(size: m.Size, other: Dim) -> bool | None:
+        if isinstance(gap := dim.sub(m.known(size), other), int):
+            return gap == 0
+        negative = isinstance(other, int) and other < 0
+        return False if negative and never_negative(m.scalar(size)) else None
 
     result = b.equal(restored(x) if b.number(y) in (math.inf, -math.inf) else x, y)
-    if b.is_size(x) and (left := values(x)) and (right := values(y)) and y.type.rank in (0, 1):
-        count = max(len(left), len(right))
-        found = [verdict(left[i % len(left)], right[i % len(right)]) for i in range(count)]
-        if None not in found:
-            return b.constant(np.reshape(np.array(found), result.type.static_shape or ()), BOOL)
+    shape = result.type.static_shape
+    if b.is_size(x) and values(x) and (others := values(y)) and shape == x.type.shape:
+        alike = len(others) == 1 or y.type.shape == shape
+        found = list(map(verdict, m.elements(x), itertools.cycle(others)))
+        if alike and shape is not None and None not in found:
+            return b.constant(np.reshape(np.array(found), shape), BOOL)
     return result
 
 
@@ -179,7 +182,6 @@ _BINARY: dict[str, Callable[[Node, Node], Node]] = {
     "BitwiseAnd": _bitwise_and,
     "BitwiseOr": lambda x, y: _bitwise_xor(_bitwise_xor(x, y), _bitwise_and(x, y)),
     "BitwiseXor": _bitwise_xor,
-    "Div": quotient,
     "Equal": _equal,
     "Greater": b.greater,
     "GreaterOrEqual": b.at_least,
@@ -198,6 +200,15 @@ _BINARY: dict[str, Callable[[Node, Node], Node]] = {
 @lowers(*_BINARY)
 def binary(n: Call) -> Node:
     return reduce(_BINARY[n.op_type], n.inputs)
+
+
+@lowers("Div")
+def divide(n: Call) -> Node:
+    """PyTorch writes `(length - 3) // 2` as a Div, but inference can only follow a FloorDiv."""
+    floors = any("target=operator.floordiv]" in entry.value for entry in n.node.metadata_props)
+    if floors and all(map(only_grows, n.x.content or [None])) and (b.number(n.y) or 0) > 0:
+        return b.floor_div(n.x, n.y)
+    return quotient(n.x, n.y)
 
 
 @lowers("Mean")
@@ -233,7 +244,7 @@ def bit_shift(n: Call) -> Node:
         raise ModelError("LiteRT has no bitwise operators for 64 bits")
     x, count = cast(n.x, I64), cast(n.y, I64)
     count = cast(select(b.less(count, 0), 32, b.minimum(count, 32)), I32)
-    factor = gather(b.constant([1 << bits for bits in range(33)], I64), count)
+    factor = m.gather(b.constant([1 << bits for bits in range(33)], I64), count)
     if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
         return cast(mul(x, factor), dtype)
     return cast(quotient(sub(x, b.floor_mod(x, factor)), factor), dtype)
@@ -249,6 +260,15 @@ def is_inf(n: Call) -> Node:
 @lowers("Where")
 def where(n: Call) -> Node:
     condition, x, y = n.inputs
+    if (
+        _nan_tests.get(condition) is y
+        and is_attention(y)
+        and b.number(x) == 0
+        and m.rank(x) <= m.rank(y)
+    ):
+        # PyTorch's guard against rows that a mask hides wholly, at a fraction of the cost.
+        factors = [select(rows, 0, b.constant(1, F32)) for rows in wholly_masked_rows(y)]
+        return reduce(mul, factors, y)
     result = select(condition, x, y)
     if isinstance(condition, Const) and not isinstance(result, Const):
         shape = result.type.shape
@@ -257,7 +277,7 @@ def where(n: Call) -> Node:
             return chosen
         if b.is_size(result) and x.type.shape == y.type.shape == condition.shape != ():
             count = condition.shape[0]  # a Gather, unlike a select, lets inference follow sizes
-            return gather(concat([y, x], 0), i32(np.arange(count) + count * condition.array))
+            return m.gather(m.concat([y, x], 0), i32(np.arange(count) + count * condition.array))
     return result
 
 

@@ -38,7 +38,7 @@ def conv(n: Call) -> Node:
 
 def convolution(n: Call, x: Node, weights: Node, bias: Node | None) -> Node:
     windows = windows_of(n, kernel_of(n, weights))
-    return m.channels_first(_convolved(m.channels_last(x), weights, bias, windows, n["group"]))
+    return m.channels_first(convolved(m.channels_last(x), weights, bias, windows, n["group"]))
 
 
 def _bias(bias: Node | None, channels: int, like: Node) -> Node:
@@ -47,13 +47,13 @@ def _bias(bias: Node | None, channels: int, like: Node) -> Node:
     return bias or m.zeros([channels], like)
 
 
-def _convolved(
+def convolved(
     x: Node, weights: Node, bias: Node | None, windows: Sequence[Window], groups: int
 ) -> Node:
     """`x` and the result are channel-last; `weights` is [out, in / groups, ...]."""
     if len(windows) == 1:
         lifted = m.unsqueeze(x, [1]), m.unsqueeze(weights, [2])
-        return m.squeeze(_convolved(*lifted, bias, [Window(1), *windows], groups), [1])
+        return m.squeeze(convolved(*lifted, bias, [Window(1), *windows], groups), [1])
     outputs, depth = map(m.static, m.shape(weights)[:2])
     channels = m.shape(x)[-1]
     if groups < 1 or outputs % groups or (isinstance(channels, int) and channels != depth * groups):
@@ -171,4 +171,4 @@ def _as_convolution(
         x = _spread(x, axis, window.stride)
         before, after = (window.span - 1 - margin for margin in window.known_margins(None))
         plain.append(window._replace(stride=1, margins=(before, after)))
-    return _convolved(x, weights, bias, plain, groups)
+    return convolved(x, weights, bias, plain, groups)

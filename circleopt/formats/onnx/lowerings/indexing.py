@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 import numpy as np
 
 from circleopt import nodes as op
@@ -10,8 +13,10 @@ from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import BOOL, I32, I64, cast, make
 from circleopt.formats.onnx.moves import Size
+from circleopt.formats.onnx.signs import never_negative
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Const, Node, i32
+from circleopt.types import Dim
 
 _COMBINATIONS = {
     "mul": (op.UnsortedSegmentProd, b.mul),
@@ -20,43 +25,87 @@ _COMBINATIONS = {
 }
 
 
-def _from_front(indices: Node, size: Size) -> Node:
+def from_front(indices: Node, size: Size) -> Node:
     """`size` may also be a vector, for the last axis of `indices`."""
     match indices, m.scalar(size):
         case Const(array=at), Const(array=limit) if ((at < -limit) | (at >= limit)).any():
             raise ModelError(f"an index is out of range for size {limit.tolist()}")
     indices = cast(indices, I32)
-    if _never_negative(indices):
+    if never_negative(indices):
         return indices
     return b.select(b.less(indices, 0), b.add(indices, size), indices)
 
 
-def _never_negative(x: Node) -> bool:
-    while isinstance(x, op.View | op.Slice | op.StridedSlice | op.BroadcastTo | op.Transpose) or (
-        isinstance(x, op.Cast) and x.x.type.dtype in (I32, I64)
-    ):
-        x = x.x
-    match x:
+def _lines(indices: Node) -> list[Node] | None:
+    """For each axis that an ND operator addresses, a vector, if `indices` is all their crossings.
+
+    Exporters spell `x[..., 2:4] = y` so, with an index for every element.
+    """
+    depth = m.shape(indices)[-1]
+    if depth != m.rank(indices) - 1 or not depth or 0 in m.shape(indices):
+        return None
+    lines = [_line(indices, axis) for axis in range(m.rank(indices) - 1)]
+    return [line for line in lines if line] if all(lines) else None
+
+
+def _line(indices: Node, axis: int) -> Node | None:
+    sizes = m.shape(indices)[:-1]
+    match indices := _uncast(indices):
         case Const():
-            return bool((x.array >= 0).all())
+            columns = np.moveaxis(indices.array[..., axis], axis, -1).reshape(
+                -1, indices.shape[axis]
+            )
+            return b.constant(columns[0], I64) if (columns == columns[0]).all() else None
+        case op.Concatenation(parts) if indices.axis == len(parts) == len(sizes):
+            x = _uncast(parts[axis])
+            if not (isinstance(x, op.View) and x.x.type.shape == sizes and None not in sizes):
+                return None
+            x = x.x.x if isinstance(x.x, op.BroadcastTo) else x.x
+            own = (1,) * (len(sizes) - m.rank(x)) + m.shape(x)
+            if own == tuple(size if i == axis else 1 for i, size in enumerate(sizes)):
+                return m.reshape(x, [-1])
+    return None
+
+
+def _uncast(x: Node) -> Node:
+    return x.x if isinstance(x, op.Cast) and x.x.type.dtype is I32 else x
+
+
+def _is_whole(line: Node, size: Dim) -> bool:
+    """Whether the positions are those of a whole axis, in order."""
+    if m.shape(line) != (size,) or size is None:
+        return False
+    while isinstance(line := _uncast(line), op.View):
+        line = line.x
+    match line:
+        case Const():
+            return np.array_equal(line.array.reshape(-1), np.arange(line.array.size))
         case op.Range(start, _, delta):
-            return b.number(start) == 0 and (b.number(delta) or 0) > 0
-        case op.Out(op.TopKV2(), index=1) | op.ArgMax() | op.ArgMin() | op.Where():
-            return True
+            return (b.number(start), b.number(delta)) == (0, 1)
     return False
+
+
+def _partial_lines(x: Node, indices: Node) -> dict[int, Node] | None:
+    if (lines := _lines(indices)) is None:
+        return None
+    return {
+        axis: from_front(line, m.sizes_of(x)[axis])
+        for axis, line in enumerate(lines)
+        if not _is_whole(line, m.shape(x)[axis])
+    }
 
 
 @lowers("Gather")
 def gather(n: Call) -> Node:
     axis = n.axis()
-    return m.gather(n.x, _from_front(n.y, m.sizes_of(n.x)[axis]), axis)
+    return m.gather(n.x, from_front(n.y, m.sizes_of(n.x)[axis]), axis)
 
 
 def _element_numbers(x: Node, indices: Node, axis: int) -> Node:
     sizes, rank = m.sizes_of(x), m.rank(x)
     if m.rank(indices) != rank:
         raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
-    result = b.mul(_from_front(indices, sizes[axis]), m.product(sizes[axis + 1 :]))
+    result = b.mul(from_front(indices, sizes[axis]), m.product(sizes[axis + 1 :]))
     for other, count in enumerate(m.sizes_of(indices)):
         if other != axis and m.known(count) != 1:
             steps = b.mul(m.iota(count), m.product(sizes[other + 1 :]))
@@ -73,7 +122,7 @@ def _slice_numbers(x: Node, indices: Node, batch_axes: int) -> tuple[Node, int]:
     if depth == batch_axes:
         rows = m.full(m.sizes_of(indices)[:-1], i32(0))
     else:
-        places = _from_front(indices, m.vector(sizes[batch_axes:depth]))
+        places = from_front(indices, m.vector(sizes[batch_axes:depth]))
         rows = make(op.Sum(b.mul(places, m.vector(strides[batch_axes:])), i32([-1])))
     for axis in range(batch_axes):
         rows = b.add(rows, m.along(b.mul(m.iota(sizes[axis]), strides[axis]), axis, m.rank(rows)))
@@ -87,44 +136,63 @@ def gather_elements(n: Call) -> Node:
 
 @lowers("GatherND")
 def gather_nd(n: Call) -> Node:
+    if not n["batch_dims"] and (lines := _partial_lines(n.x, n.y)) is not None:
+        return reduce(lambda x, axis: m.gather(x, lines[axis], axis), lines, n.x)
     sizes = m.sizes_of(n.x)
     rows, depth = _slice_numbers(n.x, n.y, n["batch_dims"] or 0)
     if depth and not n["batch_dims"]:
-        return make(op.GatherNd(n.x, _from_front(n.y, m.vector(sizes[:depth]))))
+        return make(op.GatherNd(n.x, from_front(n.y, m.vector(sizes[:depth]))))
     return m.gather(m.reshape(n.x, [m.product(sizes[:depth]), *sizes[depth:]]), rows)
 
 
 @lowers("ScatterElements", "Scatter", "ScatterND")
 def scatter(n: Call) -> Node:
     x, indices, updates = n.inputs
-    if n.op_type == "ScatterND":
-        rows, depth = _slice_numbers(x, indices, 0)
-    else:
+    reduction = n.choice("reduction", None, "none", "add", *_COMBINATIONS) or "none"
+    if n.op_type != "ScatterND":
         rows, depth = _element_numbers(x, indices, n.axis()), m.rank(x)
+    elif reduction == "none" and (lines := _partial_lines(x, indices)) is not None:
+        return _replaced(x, list(lines.items()), updates)
+    else:
+        rows, depth = _slice_numbers(x, indices, 0)
     if rows.type.element_count == 0:
         return x
-    table, updates = m.flatten(x, depth), m.flatten(updates, m.rank(rows))
-    reduction = n.choice("reduction", None, "none", "add", *_COMBINATIONS)
-    return m.reshape(_scattered(table, m.flatten(rows), updates, reduction), m.sizes_of(x))
-
-
-def _scattered(table: Node, rows: Node, updates: Node, reduction: str | None) -> Node:
-    count = m.scalar(m.sizes_of(table)[0])
-    if reduction == "add":
-        sizes = m.vector(m.sizes_of(table))
-        return b.add(table, make(op.ScatterNd(m.unsqueeze(rows, [1]), updates, sizes)))
-    if reduction in _COMBINATIONS:
+    table, updates, rows = m.flatten(x, depth), m.flatten(updates, m.rank(rows)), m.flatten(rows)
+    sizes = m.sizes_of(table)
+    if reduction == "none":
+        table = _replaced(table, [(0, rows)], updates)
+    elif reduction == "add":
+        table = b.add(table, make(op.ScatterNd(m.unsqueeze(rows, [1]), updates, m.vector(sizes))))
+    else:
         segments, combine = _COMBINATIONS[reduction]
-        return combine(table, make(segments(updates, rows, count)))
-    # Each row is taken from its last update, or else from the table.
-    if isinstance(rows, Const) and (b.number(count) or np.inf) <= max(rows.shape[0] * 4, 1 << 14):
-        numbers = np.arange(b.number(count), dtype=np.int32)
-        numbers[rows.array] = len(numbers) + np.arange(rows.shape[0])
+        table = combine(table, make(segments(updates, rows, m.scalar(sizes[0]))))
+    return m.reshape(table, m.sizes_of(x))
+
+
+def _replaced(x: Node, lines: Sequence[tuple[int, Node]], updates: Node) -> Node:
+    """`x` with `updates` at the crossings of these positions along these axes."""
+    if not lines:
+        return updates
+    (axis, places), *others = lines
+    if others:
+        updates = _replaced(m.gather(x, places, axis), others, updates)
+    size, count = m.sizes_of(x)[axis], m.sizes_of(places)[0]
+    if isinstance(places, Const) and (np.diff(places.array) == 1).all():
+        before, after = slice(int(places.array[0])), slice(int(places.array[-1]) + 1, None)
+        return m.concat([m.sliced(x, {axis: before}), updates, m.sliced(x, {axis: after})], axis)
+    # Each slice is taken from its last update, or else from `x`.
+    if (
+        isinstance(places, Const)
+        and isinstance(size, int)
+        and size <= max(places.shape[0] * 4, 1 << 14)
+    ):
+        numbers = np.arange(size, dtype=np.int32)
+        numbers[places.array] = size + np.arange(places.shape[0])
         sources: Node = Const(numbers)
     else:
-        later = b.add(m.iota(m.sizes_of(rows)[0]), count)
-        sources = b.maximum(make(op.UnsortedSegmentMax(later, rows, count)), m.iota(count))
-    return m.gather(m.concat([table, updates], 0), sources)
+        later = make(op.UnsortedSegmentMax(b.add(m.iota(count), size), places, m.scalar(size)))
+        sources = b.maximum(later, m.iota(size))
+    return m.gather(m.concat([x, updates], axis), sources, axis)
 
 
 def _true_places(x: Node) -> Node:

@@ -145,12 +145,7 @@ def pad(n: Call) -> Node:
         return make(op.MirrorPad(x, table, mode=op.MirrorPadMode.REFLECT))
     for axis, (before, after) in margins.items():
         size = m.sizes_of(x)[axis]
-        places, last = m.iota(b.add(size, after), b.sub(0, before)), b.sub(size, 1)
-        if mode == "reflect":
-            places = b.floor_mod(places, b.maximum(b.mul(last, 2), 1))
-            places = b.minimum(places, b.sub(b.mul(last, 2), places))
-        places = b.floor_mod(places, size) if mode == "wrap" else b.clip(places, 0, last)
-        x = m.gather(x, places, axis)
+        x = m.gather(x, m.within(m.iota(b.add(size, after), b.sub(0, before)), size, mode), axis)
     return x
 
 

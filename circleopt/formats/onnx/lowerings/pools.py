@@ -45,14 +45,19 @@ def _windows(n: Call) -> tuple[list[Window], list[Window]]:
     return declared, extended
 
 
+def _taps(x: Node, window: Window, axis: int) -> list[Node]:
+    """For each place in the window, what every window has there."""
+    if window.size > MAX_SLICES:
+        raise ModelError(f"a window of {window.size} is too large for this form of it")
+    starts = range(0, window.span, window.dilation)
+    cuts = [slice(start, start + 1 - window.span or None, window.stride) for start in starts]
+    return [m.sliced(x, {axis: cut}) for cut in cuts]
+
+
 def window_sums(x: Node, windows: Sequence[Window], combine: Callable[[Node, Node], Node]) -> Node:
     """Without a kernel: along each axis from the second on, combine a slice for each place."""
     for axis, window in enumerate(windows, 1):
-        if window.size > MAX_SLICES:
-            raise ModelError(f"a window of {window.size} is too large for this form of it")
-        starts = range(0, window.span, window.dilation)
-        cuts = [slice(start, start + 1 - window.span or None, window.stride) for start in starts]
-        x = reduce(combine, [m.sliced(x, {axis: cut}) for cut in cuts])
+        x = reduce(combine, _taps(x, window, axis))
     return x
 
 
@@ -70,8 +75,9 @@ def _pooled(cls: type[op.Pool], x: Node, windows: Sequence[Window], padding: Pad
 
 
 @lowers("MaxPool")
-def max_pool(n: Call) -> Node:
+def max_pool(n: Call) -> list[Node]:
     x, (_, windows) = m.channels_last(cast(n.x, F32)), _windows(n)
+    places = [_places_of_maxima(x, windows, n["storage_order"])] if any(n.wanted[1:]) else []
     if _has_kernel(windows) and is_same(x, windows):
         x = _pooled(op.MaxPool2D, x, windows, Padding.SAME)
     else:
@@ -82,7 +88,24 @@ def max_pool(n: Call) -> Node:
             x = _pooled(op.MaxPool2D, x, windows, Padding.VALID)
         else:
             x = window_sums(x, windows, b.maximum)
-    return cast(m.channels_first(x), n.x.type.dtype)
+    return [cast(m.channels_first(x), n.x.type.dtype), *places]
+
+
+def _places_of_maxima(x: Node, windows: Sequence[Window], column_major: bool) -> Node:
+    """Of the first maximum in each window, numbered as in the channel-first tensor."""
+    batch, *lengths, channels = m.sizes_of(x)
+    numbers = m.iota(m.product([batch, channels, *lengths]))
+    numbers = m.reshape(numbers, [batch, channels, *(lengths[::-1] if column_major else lengths)])
+    space = range(2, m.rank(x))
+    numbers = m.transpose(numbers, [0, *(space[::-1] if column_major else space), 1])
+    x, numbers = with_margins(x, windows, b.constant(-np.inf, F32)), with_margins(numbers, windows)
+    for axis, window in reversed(list(enumerate(windows, 1))):
+        (x, numbers), *others = zip(
+            _taps(x, window, axis), _taps(numbers, window, axis), strict=True
+        )
+        for other, its_numbers in others:
+            x, numbers = b.maximum(x, other), b.select(b.greater(other, x), its_numbers, numbers)
+    return cast(m.channels_first(numbers), b.I64)
 
 
 def _padded_means(x: Node, windows: Sequence[Window]) -> Node:
@@ -104,29 +127,18 @@ def average_pool(n: Call) -> Node:
     )
     if overhangs and n["count_include_pad"]:
         raise ModelError("runtimes differ on count_include_pad with both dilations and ceil_mode")
-    result = _padded_means(x, windows)
-    factors = []
+    result, factors = _padded_means(x, windows), []
     for axis, (given, window) in enumerate(zip(declared, windows, strict=True), 1):
-        length = m.shape(x)[axis]
-        margins = window.known_margins(length)
-        before, after = given.known_margins(length) if counts_pads else (0, 0)
-        if margins[0] > before or margins[1] > after:
-            starts = b.sub(b.mul(m.iota(m.sizes_of(result)[axis]), window.stride), margins[0])
-            counts = _places_within(window, starts, -before, b.add(m.sizes_of(x)[axis], after))
-            factor = b.div(window.size, cast(b.maximum(counts, 1), F32))
-            if not (isinstance(factor, Const) and factor.uniform == 1):
-                factors.append(m.along(factor, axis, m.rank(x)))
+        before, after = window.known_margins(m.shape(x)[axis])
+        counted = given.known_margins(m.shape(x)[axis]) if counts_pads else (0, 0)
+        if before > counted[0] or after > counted[1]:
+            # The same pool over ones tells what share of each window counts.
+            ones = m.full([1, b.add(m.sizes_of(x)[axis], sum(counted)), 1], b.constant(1, F32))
+            rest = window._replace(margins=(before - counted[0], after - counted[1]))
+            shares = b.maximum(m.reshape(_padded_means(ones, [rest]), [-1]), 1 / window.size)
+            if not (isinstance(shares, Const) and shares.uniform == 1):
+                factors.append(m.along(b.div(1, shares), axis, m.rank(x)))
     return m.channels_first(b.mul(result, reduce(b.mul, factors)) if factors else result)
-
-
-def _places_within(window: Window, starts: Node, low: int, high: Node) -> Node:
-    """How many places of the window at each start lie from `low` up to, not at, `high`."""
-
-    def places_before(bound: b.Operand) -> Node:
-        gap = b.add(b.sub(bound, starts), window.dilation - 1)
-        return b.clip(b.floor_div(gap, window.dilation), 0, window.size)
-
-    return b.sub(places_before(high), places_before(low))
 
 
 @lowers("LpPool")

@@ -62,7 +62,7 @@ def quantize(
     if found and found.per_tensor and dtype in (I8, U8):
         signed = int8.quantized(x, _shifted(found, -128 * (dtype is U8)))
         return signed if dtype is I8 else make(op.Quantize(signed, type=Type(U8, None, found)))
-    steps = make(op.Round(b.div(x, _spread(scale, x, axis, block))))
+    steps = b.rounded(b.div(x, _spread(scale, x, axis, block)))
     steps = b.add(steps, _spread(zero, x, axis, block)) if zero else steps
     limits = np.iinfo(dtype.numpy)
     return cast(b.clip(steps, limits.min, limits.max), dtype)
@@ -138,7 +138,7 @@ def _exactly(product: Callable[[Node, Node], Node], x: Node, y: Node, depth: int
     total: b.Operand = 0
     weight = 1
     while weight * base < 256:
-        higher = make(op.Floor(b.mul(x, 1 / base)))
+        higher = b.floor(b.mul(x, 1 / base))
         total = b.add(b.mul(cast(product(b.sub(x, b.mul(higher, base)), y), I32), weight), total)
         x, weight = higher, weight * base
     return b.add(b.mul(cast(product(x, y), I32), weight), total)

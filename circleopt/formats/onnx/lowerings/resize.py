@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -13,10 +12,12 @@ from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, make
+from circleopt.formats.onnx.build import F32, I32, add, cast, div, make, mul, sub
+from circleopt.formats.onnx.lowerings.reductions import reduced
+from circleopt.formats.onnx.lowerings.sampling import REACHES, real, weight_at
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.table import Call, lowers
-from circleopt.nodes import Node, i32
+from circleopt.nodes import Const, Node, i32
 from circleopt.shape_infer.rules import axis_of
 from circleopt.types.dtype import Array
 
@@ -29,12 +30,11 @@ _GRIDS: dict[str, dict[str, Any]] = {
     "half_pixel": {"half_pixel_centers": True},
     "align_corners": {"align_corners": True},
 }
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+# Each as `sign * floor(sign * place + shift)`.
+_ROUNDINGS = {
+    "round_prefer_floor": (-1, 0.5), "round_prefer_ceil": (1, 0.5),
+    "floor": (1, 0), "ceil": (-1, 0),
+}  # fmt: skip
 
 
 class Stretch(NamedTuple):
@@ -47,8 +47,8 @@ class Stretch(NamedTuple):
     region: tuple[float, float] = (0, 1)
 
     @property
-    def is_static(self) -> bool:
-        return isinstance(self.before, int) and isinstance(self.after, int)
+    def sizes(self) -> tuple[int, int]:
+        return m.static(m.known(self.before)), m.static(m.known(self.after))
 
     @property
     def changes(self) -> bool:
@@ -66,56 +66,72 @@ class Sampling(NamedTuple):
     antialias: bool
     exclude_outside: bool
 
-    def places(self, stretch: Stretch) -> Array:
-        before, after = m.static(m.known(stretch.before)), m.static(m.known(stretch.after))
-        if not 0 < min(before, after) <= max(before, after) <= _MAX_LENGTH:
-            raise ModelError(f"an axis cannot be resized from {before} to {after}")
-        steps = np.arange(after, dtype=np.float64)
-        top, bottom = (before, after) if stretch.scale is None else (1, stretch.scale)
+    def fractions(self, stretch: Stretch) -> tuple[Node, Node]:
+        """The places as numerators and their denominator, so that ties are exact."""
+        count = stretch.after
+        if any(isinstance(size, int) and not 0 < size <= _MAX_LENGTH for size in stretch[:2]):
+            sizes = " to ".join(str(m.known(size)) for size in stretch[:2])
+            raise ModelError(f"an axis cannot be resized from {sizes}")
+        steps = b.constant(np.arange(count), F32) if isinstance(count, int) else real(m.iota(count))
+        before, after = real(stretch.before), real(count)
+        top, bottom = before, after
+        if stretch.scale is not None:
+            top, bottom = real(1), b.constant(stretch.scale, F32)
+        gaps, centres = b.maximum(sub(after, 1), 1), mul(add(steps, 0.5), top)
         match self.grid:
             case "asymmetric":
-                return steps * top / bottom
+                return mul(steps, top), bottom
             case "align_corners":
-                return steps * (before - 1) / max(after - 1, 1)
-            case "tf_half_pixel_for_nn":
-                return (steps + 0.5) * top / bottom
+                return mul(steps, sub(before, 1)), gaps
             case "tf_crop_and_resize":
                 start, end = stretch.region
-                fractions = steps / (after - 1) if after > 1 else steps + 0.5
-                return (start + fractions * (end - start)) * (before - 1)
-            case "pytorch_half_pixel" if after == 1:
-                return steps
-        centred = self.grid == "half_pixel_symmetric"
-        return (steps + 0.5) * top / bottom - 0.5 + centred * (before - after * top / bottom) / 2
+                steps = mul(steps if stretch.sizes[1] > 1 else add(steps, 0.5), end - start)
+                return mul(add(steps, mul(gaps, start)), sub(before, 1)), gaps
+            case "tf_half_pixel_for_nn":
+                return centres, bottom
+            case "pytorch_half_pixel":
+                return b.select(b.greater(after, 1), sub(centres, mul(bottom, 0.5)), 0), bottom
+            case "half_pixel_symmetric":
+                centres = add(centres, mul(sub(mul(before, bottom), mul(after, top)), 0.5))
+        return sub(centres, mul(bottom, 0.5)), bottom
 
-    def samples(self, stretch: Stretch) -> tuple[Array, Array]:
-        """The indices and the weights, each [samples, after]."""
-        places, before = self.places(stretch), m.static(m.known(stretch.before))
+    def places(self, stretch: Stretch) -> Node:
+        return div(*self.fractions(stretch))
+
+    def samples(self, stretch: Stretch) -> list[tuple[Node, Node | None]]:
+        """Vectors of indices, each with its weights."""
+
+        def indices(near: Node) -> Node:
+            return m.within(cast(near, I32), stretch.before, "edge")
+
         if self.mode == "nearest":
-            indices = _ROUNDINGS[self.rounding](places)[None]
-            return indices.clip(0, before - 1).astype(np.int32), np.ones(indices.shape)
-        scale = min(stretch.scale or len(places) / before, 1) if self.antialias else 1
-        reach = math.ceil((2 if self.mode == "cubic" else 1) / scale)
+            (top, bottom), (sign, shift) = self.fractions(stretch), _ROUNDINGS[self.rounding]
+            top = add(mul(top, sign), mul(bottom, shift)) if shift else mul(top, sign)
+            return [(indices(mul(b.floor_div(top, bottom), sign)), None)]
+        places, scale = self.places(stretch), 1.0
+        if self.antialias:
+            scale = min(stretch.scale or stretch.sizes[1] / stretch.sizes[0], 1)
+        reach = math.ceil(REACHES[self.mode] / scale)
         if 2 * reach > _MAX_SAMPLES:
             raise ModelError(f"its antialiasing filter is {2 * reach} elements wide")
-        indices = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
-        d, a = np.abs(indices - places) * scale, self.cubic_a
-        weights = np.maximum(1 - d, 0)
-        if self.mode == "cubic":
-            near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-            weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+        near = add(b.floor(places), b.constant(np.arange(1 - reach, reach + 1)[:, None], F32))
+        weights = weight_at(mul(b.absolute(sub(near, places)), scale), self.mode, self.cubic_a)
+        found = indices(near)
         if self.exclude_outside:
-            weights *= (indices >= 0) & (indices < before)
-        total = weights.sum(0)
-        return indices.clip(0, before - 1).astype(np.int32), weights / np.where(total, total, 1)
+            weights = b.select(b.equal(real(found), near), weights, 0)
+        if self.exclude_outside or scale < 1:
+            total = reduced(op.Sum, weights, [0])
+            weights = div(weights, b.select(b.equal(total, 0), 1, total))
+        return [(m.gather(found, i32(k)), m.gather(weights, i32(k))) for k in range(2 * reach)]
 
     def is_kernels(self, grid: str, stretch: Stretch) -> bool:
         """Whether the kernel, with this grid, gives the same."""
         if not stretch.changes:
             return True
-        if stretch.is_static:
+        if isinstance(stretch.before, int) and isinstance(stretch.after, int):
             return self._samples_as_kernel(grid, stretch)
-        if stretch.scale is not None:  # whole scales repeat one pattern, whatever the size
+        if stretch.scale is not None and "align_corners" not in (grid, self.grid):
+            # Whole scales repeat one pattern, whatever the size.
             sizes = (1, 2, 7, 1021) if stretch.scale % 1 == 0 else ()
             trials = [Stretch(size, size * int(stretch.scale)) for size in sizes]
             if self.mode == "nearest" and grid != "half_pixel" and math.log2(stretch.scale) % 1:
@@ -130,17 +146,24 @@ class Sampling(NamedTuple):
         return own == grid and self.mode == "linear" and not self.antialias
 
     def _samples_as_kernel(self, grid: str, stretch: Stretch) -> bool:
-        before, after = m.static(m.known(stretch.before)), m.static(m.known(stretch.after))
+        before, after = stretch.sizes
         if self.mode == "nearest":
+            ours = _array(self.samples(stretch)[0][0])
             corners = grid == "align_corners" and after > 1
             scale = np.float32(before - corners) / np.float32(after - corners)
             places = (np.arange(after, dtype=np.float32) + 0.5 * (grid == "half_pixel")) * scale
             found = np.floor(places + 0.5 * (grid == "align_corners")).clip(0, before - 1)
-            return np.array_equal(found, self.samples(stretch)[0][0])
+            return np.array_equal(found, ours)
         if self.mode != "linear" or (self.antialias and after < before) or stretch.region != (0, 1):
             return False
-        theirs = self._replace(grid=grid).places(Stretch(before, after)).clip(0, before - 1)
-        return np.allclose(self.places(stretch).clip(0, before - 1), theirs, rtol=1e-7, atol=1e-7)
+        theirs = _array(self._replace(grid=grid).places(Stretch(before, after))).clip(0, before - 1)
+        ours = _array(self.places(stretch)).clip(0, before - 1)
+        return np.allclose(ours + 1, theirs + 1, rtol=2**-22, atol=0)  # but for rounding
+
+
+def _array(folded: Node) -> Array:
+    assert isinstance(folded, Const)
+    return folded.array
 
 
 def _sampling(n: Call) -> Sampling:
@@ -166,7 +189,7 @@ def _stretches(n: Call, crops: bool) -> list[Stretch]:
             )
         policy = n.choice("keep_aspect_ratio_policy", None, "stretch", "not_larger", "not_smaller")
         if policy not in (None, "stretch"):
-            pairs = {i: [m.static(m.known(size)) for size in result[i][:2]] for i in axes}
+            pairs = {axis: result[axis].sizes for axis in axes}
             scale = (min if policy == "not_larger" else max)(
                 new / old for old, new in pairs.values()
             )
@@ -174,20 +197,26 @@ def _stretches(n: Call, crops: bool) -> list[Stretch]:
                 result[axis] = Stretch(old, int(scale * old + 0.5), scale)
     else:
         for axis, scale in zip(axes, n.numbers("scales") or (), strict=True):
-            if not 0 < scale <= _MAX_LENGTH or (
-                n.version < 11 and n["mode"] == "nearest" and scale < 1
-            ):
+            undefined = n.version < 11 and n["mode"] == "nearest" and scale < 1
+            if undefined or not 0 < scale <= _MAX_LENGTH:
                 raise ModelError(f"a scale of {scale} is not supported")
-            if scale % 1:
-                old = m.static(m.known(sizes[axis]))
-                result[axis] = Stretch(old, int(np.float32(scale) * np.float32(old)), scale)
-            elif scale != 1:
-                result[axis] = Stretch(sizes[axis], m.product([sizes[axis], int(scale)]), scale)
+            if scale != 1:
+                result[axis] = Stretch(sizes[axis], _scaled(sizes[axis], scale), scale)
     if crops:
         region = n.numbers("roi") or []
         for axis, start, end in zip(axes, region[: len(axes)], region[len(axes) :], strict=True):
             result[axis] = result[axis]._replace(region=(start, end))
     return result
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    """In whole numbers where that gives the same, since inference can follow those."""
+    top, bottom = scale.as_integer_ratio()
+    if isinstance(size, int):
+        return int(np.float32(scale) * np.float32(size))
+    if bottom <= 16:
+        return mul(size, top) if bottom == 1 else b.floor_div(mul(size, top), bottom)
+    return cast(mul(real(size), scale), I32)
 
 
 @lowers("Resize", "Upsample")
@@ -204,8 +233,9 @@ def resize(n: Call) -> Node:
     for axis in changing:
         x = _by_samples(x, axis, stretches[axis], sampling)
     for axis in changing if sampling.grid == "tf_crop_and_resize" else ():
-        places = sampling.places(stretches[axis])
-        inside = (places >= 0) & (places <= m.static(m.shape(n.x)[axis]) - 1)
+        last = stretches[axis].sizes[0] - 1
+        places = _array(sampling.places(stretches[axis]))
+        inside = (places >= 0) & (places <= last)
         if not inside.all():
             mask = m.along(b.constant(inside, b.BOOL), axis, m.rank(x))
             x = b.select(mask, x, n["extrapolation_value"])
@@ -241,9 +271,11 @@ def _by_kernel(
 
 def _by_samples(x: Node, axis: int, stretch: Stretch, sampling: Sampling) -> Node:
     terms = []
-    for indices, weights in zip(*sampling.samples(stretch), strict=True):
-        if weights.any():
-            term = m.gather(x, i32(indices), axis)
-            factors = m.along(b.constant(weights, F32), axis, m.rank(x))
-            terms.append(term if (weights == 1).all() else b.mul(term, factors))
-    return reduce(b.add, terms) if terms else x
+    for indices, weights in sampling.samples(stretch):
+        term = m.gather(x, indices, axis)
+        uniform = weights.uniform if isinstance(weights, Const) else None
+        if weights is None or uniform == 1:
+            terms.append(term)
+        elif uniform != 0:
+            terms.append(mul(term, m.along(weights, axis, m.rank(x))))
+    return reduce(add, terms or [mul(term, 0)])

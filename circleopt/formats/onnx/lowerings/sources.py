@@ -7,15 +7,16 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, warn
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import F32, I32, I64, cast, constant, make, number
+from circleopt.formats.onnx.signs import never_negative, stays_natural
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Node
 from circleopt.shape_infer.rules import axis_of
-from circleopt.types import Expr, dim
+from circleopt.types import dim
 
 
 @lowers("Constant")
@@ -37,6 +38,16 @@ def constant_node(n: Call) -> Node:
 def constant_of_shape(n: Call) -> Node:
     value = n.scope.conversion.store.constant(n["value"]) if n["value"] else constant(0, F32)
     return m.full(m.elements(n.x), value)
+
+
+@lowers("RandomNormal", "RandomNormalLike")
+def random_normal(n: Call) -> Node:
+    if (dtype := dtype_of(n["dtype"]) if n["dtype"] else F32) is not F32:
+        raise ModelError(f"LiteRT draws only float32 numbers, not {dtype.name.lower()}")
+    warn("the model draws random numbers, and LiteRT's are not those of an ONNX runtime")
+    sizes = m.vector(m.sizes_of(n.x) if n.values else n["shape"])
+    seed = 0 if n["seed"] is None else 1 + int(np.float32(n["seed"]).view(np.uint32))
+    return b.add(b.mul(make(op.RandomStandardNormal(sizes, seed=seed)), n["scale"]), n["mean"])
 
 
 @lowers("Shape", any_type=True)
@@ -61,23 +72,17 @@ def range_(n: Call) -> Node:
     if None not in (first, last, step) and (count := math.ceil((last - first) / step)) < 1 << 16:
         return constant(first + step * np.arange(max(count, 0)), start.type.dtype)
     span = dim.sub(m.known(limit), m.known(start)) if start.type.dtype.is_integer else None
-    ascends = isinstance(span, Expr) and min(span.terms.values()) > 0
-    if not (step and step > 0 and (ascends or (first == 0 and _is_axis_size(limit)))):
+    ascends = stays_natural(span) or (first == 0 and never_negative(limit))
+    if not (step and step > 0 and ascends):
         # ONNX gives nothing for a step that leads away from the limit; the kernel fails.
         limit = b.select(b.less(delta, 0), b.minimum(limit, start), b.maximum(limit, start))
     if start.type.dtype is not F32:
         return make(op.Range(start, limit, delta))
-    steps = cast(make(op.Ceil(b.div(b.sub(limit, start), delta))), I32)
+    steps = cast(b.ceil(b.div(b.sub(limit, start), delta)), I32)
     return b.add(b.mul(cast(m.iota(steps), F32), delta), start)  # the kernel's sums would drift
 
 
-def _is_axis_size(x: Node) -> bool:
-    while isinstance(x, op.Cast | op.Gather | op.View):
-        x = x.x
-    return isinstance(x, op.Shape)
-
-
-def diagonal_offsets(x: Node) -> Node:
+def _diagonal_offsets(x: Node) -> Node:
     """Column minus row, for each place in the last two axes of `x`."""
     *_, rows, columns = m.sizes_of(x)
     return b.sub(m.iota(columns), m.unsqueeze(m.iota(rows), [1]))
@@ -86,13 +91,13 @@ def diagonal_offsets(x: Node) -> Node:
 @lowers("EyeLike", any_type=True)
 def eye_like(n: Call) -> Node:
     dtype = dtype_of(n["dtype"]) if n["dtype"] else n.x.type.dtype
-    return cast(cast(b.equal(diagonal_offsets(n.x), n["k"]), F32), dtype)
+    return cast(cast(b.equal(_diagonal_offsets(n.x), n["k"]), F32), dtype)
 
 
 @lowers("Trilu")
 def trilu(n: Call) -> Node:
     k = m.as_int32(m.reshape(n.operand("k") or constant(0, I64), []))
-    offsets = diagonal_offsets(n.x)
+    offsets = _diagonal_offsets(n.x)
     return b.select(b.at_least(offsets, k) if n["upper"] else b.at_least(k, offsets), n.x, 0)
 
 

@@ -1,0 +1,66 @@
+"""Which integers cannot be negative. Knowing it saves guards, and keeps sizes known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from circleopt import nodes as op
+from circleopt.nodes import Const, Node
+from circleopt.types import Dim, DType, dim
+
+_REACH = 10
+_KEEP_SIGNS = (
+    *(op.View, op.Slice, op.StridedSlice, op.BroadcastTo, op.Transpose, op.Tile, op.Gather),
+    *(op.Cumsum, op.Sum),
+)
+
+
+def stays_natural(size: Dim) -> bool:
+    """Whether an expression of axes is 0 or more, whatever their sizes."""
+    lowest = dim.substitute(size, dict.fromkeys(dim.symbols(size), 0))
+    return only_grows(size) and isinstance(lowest, int) and lowest >= 0
+
+
+def only_grows(size: Dim) -> bool:
+    """Whether an expression of axes never gets smaller as they get longer."""
+    return size is not None and all(
+        coefficient > 0
+        and all(
+            isinstance(atom, str)
+            or (isinstance(atom.denominator, int) and stays_natural(atom.numerator))
+            for atom in monomial
+        )
+        for monomial, coefficient in dim.terms_of(size).items()
+        if monomial
+    )
+
+
+def never_negative(x: Node, reach: int = _REACH) -> bool:
+    """Told from how `x` is made."""
+    if x.content and all(map(stays_natural, x.content)):
+        return True
+    sources: Sequence[Node]
+    match x:
+        case Const():
+            return bool((x.array >= 0).all())
+        case op.Out(op.TopKV2(), index=1) | op.ArgMax() | op.ArgMin() | op.Where() | op.Shape():
+            return True
+        case op.Cast(source):
+            if source.type.dtype not in (DType.INT32, DType.INT64):
+                return source.type.dtype in (DType.BOOL, DType.UINT8)
+            sources = [source]
+        case op.Concatenation(sources) | op.Pack(sources):
+            pass
+        case op.Add(y, z) | op.Mul(y, z) | op.Minimum(y, z) | op.FloorDiv(y, z) | op.Div(y, z):
+            sources = [y, z]
+        case op.Range(y, _, z) | op.SelectV2(_, y, z):
+            sources = [y, z]
+        case op.Maximum(y, z):
+            return reach > 0 and (never_negative(z, reach - 1) or never_negative(y, reach - 1))
+        case op.FloorMod(_, source):
+            sources = [source]
+        case _ if isinstance(x, _KEEP_SIGNS):
+            sources = [x.x]
+        case _:
+            return False
+    return reach > 0 and all(never_negative(source, reach - 1) for source in dict.fromkeys(sources))
