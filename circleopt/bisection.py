@@ -13,6 +13,7 @@ from circleopt.module import Module
 from circleopt.nodes import Node
 from circleopt.passes.shapes import infer_shapes
 from circleopt.phase import Pass, PhaseListener
+from circleopt.runtime.noise import NO_EVIDENCE
 from circleopt.runtime.samples import Data
 from circleopt.runtime.staging import Stage
 from circleopt.runtime.verdict import Verdict
@@ -50,17 +51,21 @@ def first_breaking_change(
 
     with Stage() as stage:
         reference = Reference(stage, original, data)
-        module, counter = after(None)
-        good, bad, verdict = 0, counter.changes, reference.check(module)
-        if verdict.ok or not bad or not reference.check(original).ok:
+
+        def fault(module: Module) -> Verdict | None:
+            verdict = reference.check(module)
+            return None if verdict.ok or verdict.reason == NO_EVIDENCE else verdict
+
+        good, bad = 0, after(None)[1].changes
+        if not bad or not reference.check(original).ok:
             return None
         module, counter = after(bad)
-        if (verdict := reference.check(module)).ok:
-            return None  # what broke it came after the last pass
+        if (verdict := fault(module)) is None:
+            return None  # nothing broke it, or what did came after the last pass
         while bad - good > 1:
             middle = (good + bad) // 2
             module, stopped = after(middle)
-            if (found := reference.check(module)).ok:
+            if (found := fault(module)) is None:
                 good = middle
             else:
                 bad, verdict, counter = middle, found, stopped

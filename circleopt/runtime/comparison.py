@@ -16,6 +16,8 @@ from circleopt.types.tensor import shape_text
 RELATIVE_TOLERANCE = 1e-4
 """Of a float output's largest magnitude."""
 
+_NO_NUMBERS = (DType.STRING, DType.BOOL)
+
 
 class Difference(NamedTuple):
     """`error` is the largest absolute one, or None where there is no number to give."""
@@ -36,49 +38,53 @@ def compare(expected: Array, actual: Array, step: float = 0) -> Difference:
     kinds = [f"{DType.of(x.dtype)}{shape_text(x.shape)}" for x in (expected, actual)]
     if kinds[0] != kinds[1]:
         return Difference(None, 0, f"A gives {kinds[0]}, B gives {kinds[1]}")
-    dtype = DType.of(expected.dtype)
-    want, got = expected.reshape(-1), actual.reshape(-1)
-    if dtype in (DType.STRING, DType.BOOL):
-        if dtype is DType.STRING:
-            want, got = _as_bytes(want), _as_bytes(got)
-        return Difference(None, 0, _fault(want != got, want, got, expected.shape))
-    if dtype.is_integer:
-        # In unsigned arithmetic, since floats cannot tell large int64 values apart.
-        errors = np.maximum(want, got).astype(np.uint64) - np.minimum(want, got).astype(np.uint64)
-        tolerance = 0.0
-    else:
-        wide = np.complex128 if want.dtype.kind == "c" else np.float64
-        want, got = _unclamped(want), _unclamped(got)
-        finite = np.isfinite(want) & np.isfinite(got)
-        special = ~finite & (want != got) & ~(np.isnan(want) & np.isnan(got))
-        if special.any():
-            return Difference(None, 0, _fault(special, want, got, expected.shape))
-        a, b = (np.where(finite, x, 0).astype(wide) for x in (want, got))
-        errors, tolerance = np.abs(a - b), RELATIVE_TOLERANCE * float(np.abs(a).max(initial=0))
+    errors = distances(expected, actual)
+    if (unlike := np.isinf(errors)).any() or DType.of(expected.dtype) in _NO_NUMBERS:
+        return Difference(None, 0, _fault(unlike, expected, actual))
+    tolerance = 0.0
+    if not DType.of(expected.dtype).is_integer:
+        values = _widened(expected)
+        tolerance = RELATIVE_TOLERANCE * float(np.abs(values[np.isfinite(values)]).max(initial=0))
     # Rounding moves the odd value that lay near a boundary, never most of them.
     if step and 0 < np.count_nonzero(errors > tolerance) <= (errors.size + 1) // 2:
         tolerance += step
-    fault = _fault(errors > tolerance, want, got, expected.shape)
+    fault = _fault(errors > tolerance, expected, actual)
     return Difference(float(errors.max(initial=0)), tolerance, fault)
 
 
-def _fault(wrong: Array, want: Array, got: Array, shape: tuple[int, ...]) -> str | None:
+def distances(expected: Array, actual: Array) -> Array:
+    """Between the values of two arrays, flat; infinite where they differ, but not by a number."""
+    dtype, a, b = DType.of(expected.dtype), expected.reshape(-1), actual.reshape(-1)
+    if dtype in _NO_NUMBERS:
+        unlike = _as_bytes(a) != _as_bytes(b) if dtype is DType.STRING else a != b
+        return np.where(unlike, np.inf, 0)
+    if dtype.is_integer:
+        # In unsigned arithmetic, since floats cannot tell large int64 values apart.
+        gaps: Array = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+        return gaps.astype(np.float64)
+    a, b = _widened(a), _widened(b)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.abs(a - b)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
+
+
+def _fault(wrong: Array, expected: Array, actual: Array) -> str | None:
     if not wrong.any():
         return None
-    first = int(wrong.argmax())
+    first, shape = int(wrong.argmax()), expected.shape
     place = f" at {list(map(int, np.unravel_index(first, shape)))}" if shape else ""
-    a, b = (
-        f"{x:.7g}" if isinstance(x, float) else repr(x) for x in (want.item(first), got.item(first))
-    )
+    values = expected.item(first), actual.item(first)
+    a, b = (f"{x:.7g}" if isinstance(x, float) else repr(x) for x in values)
     return f"{np.count_nonzero(wrong)} of {wrong.size} values differ;{place} A gives {a}, B {b}"
 
 
-def _unclamped(values: Array) -> Array:
+def _widened(values: Array) -> Array:
     """Kernels that can clamp give the largest float for infinity; it must not set the scale."""
+    wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
     if values.dtype != np.float32:
-        return values
-    largest = np.abs(values) == np.finfo(np.float32).max
-    return np.where(largest, np.copysign(np.float32("inf"), values), values)
+        return wide
+    return np.where(np.abs(values) == np.finfo(np.float32).max, np.copysign(np.inf, wide), wide)
 
 
 def _as_bytes(strings: Array) -> Array:

@@ -45,6 +45,10 @@ class Entry(NamedTuple):
         key, graph, inputs, outputs = signature
         return cls(key, graph, sorted(inputs.items()), sorted(outputs.items()))
 
+    @property
+    def title(self) -> str:
+        return "the main graph" if self.signature is None else f"signature {self.signature!r}"
+
     def call(self, inputs: Sequence[Array]) -> Call:
         names = ([name for name, _ in side] for side in (self.inputs, self.outputs))
         return Call(inputs, self.signature, *names)

@@ -15,6 +15,7 @@ from circleopt.passes.registry import ENTRIES
 from circleopt.passes.shapes import infer_shapes
 from circleopt.runtime.child import RunError
 from circleopt.runtime.comparison import compare, rounding_steps
+from circleopt.runtime.noise import NO_EVIDENCE
 from circleopt.runtime.staging import Stage
 from circleopt.runtime.verification import Reference
 from circleopt.shape_infer import typed
@@ -147,6 +148,8 @@ class Subject:
 
     def _faults_of_value(self, saved):
         verdict = self.reference.check(saved)
+        if verdict.reason == NO_EVIDENCE:
+            return
         if verdict.status == "unverified":
             yield "running where it ran", verdict.reason
         elif not verdict.ok and (verdict.reason or self.well_conditioned()):
@@ -185,9 +188,13 @@ class Subject:
         if self._well_conditioned is None:
             answers = [x for steps in self.reference.sessions for s in steps for x in s.outputs]
             self._well_conditioned = all(np.isfinite(x).all() for x in answers) and all(
-                self.reference.check(_jittered(self.module, seed)).ok for seed in range(4)
+                self._unmoved_by(_jittered(self.module, seed)) for seed in range(4)
             )
         return self._well_conditioned
+
+    def _unmoved_by(self, module):
+        verdict = self.reference.check(module)
+        return verdict.ok and not any("set aside" in warning for warning in verdict.warnings)
 
 
 def _jittered(module, seed):
