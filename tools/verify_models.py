@@ -1,6 +1,6 @@
 """Take every model in a folder through the default pipeline, and check interface and answers.
 
-    python -m tools.verify_models [FOLDER] [--only TEXT]
+    python -m tools.verify_models [FOLDER] [--only TEXT] [--o1]
 
 A model with an .npz file beside it (inputs in_0.., outputs out_0..) must also give those outputs.
 """
@@ -16,6 +16,7 @@ import numpy as np
 
 import circleopt
 from circleopt.bisection import first_breaking_change
+from circleopt.passes.circle2circle import O1
 from circleopt.runtime.comparison import compare
 from circleopt.runtime.staging import Entry, Model, Stage
 from circleopt.runtime.verification import Reference
@@ -24,24 +25,24 @@ from tests.fuzzing.promises import interface
 MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
 
 
-def check_model(path, folder, stage):
+def check_model(path, folder, stage, passes=None):
     """("same" | "unverified" | "FAILED", what there is to say)."""
-    original, module = circleopt.load(path), circleopt.load(path)
-    circleopt.optimize(module)
+    original = circleopt.load(path)
+    circleopt.optimize(module := original.copy(), passes)
     out = Path(folder) / f"out.{module.format}"
     circleopt.save(module, out)
     saved = circleopt.load(out)
     before, after = interface(original), interface(saved)
     if changed := [part for part in before if before[part] != after[part]]:
         return "FAILED", f"changed: {', '.join(changed)}"
-    if again := circleopt.optimize(saved).passes:
+    if again := circleopt.optimize(saved, passes).passes:
         return "FAILED", f"a second run changed it: {again}"
     verdict = Reference(stage, path).check(out)
     if verdict.status == "unverified" and "cannot run A" in verdict.reason:
         return "unverified", verdict.reason
     if not verdict.ok:
         culprit = first_breaking_change(
-            original, lambda m, ears: circleopt.optimize(m, listeners=ears)
+            original, lambda m, ears: circleopt.optimize(m, passes, listeners=ears)
         )
         return "FAILED", f"{culprit}\n{verdict}"
     if fault := _fault_against_npz(path.with_name(path.name.split(".")[0] + ".npz"), out, stage):
@@ -67,6 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, default=MODELS)
     parser.add_argument("--only", default="", help="only the paths that contain this text")
+    parser.add_argument("--o1", action="store_true", help="run circle2circle's O1 flags instead")
     arguments = parser.parse_args()
     paths = [p for p in sorted(arguments.folder.rglob("*")) if arguments.only in str(p)]
     totals = Counter()
@@ -74,7 +76,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Stage() as stage:
         for path in (p for p in paths if p.suffix in (".circle", ".tflite", ".onnx")):
             try:
-                status, note = check_model(path, folder, stage)
+                status, note = check_model(path, folder, stage, O1 if arguments.o1 else None)
             except circleopt.CircleOptError as error:
                 status, note = "FAILED", str(error)
             totals[status] += 1

@@ -13,7 +13,7 @@ import numpy as np
 from circleopt.runtime.comparison import distances
 from circleopt.types.dtype import Array
 
-NUDGE = 1e-6  # some ten roundings of a float32, and a hundredth of the tolerance
+NUDGE = 2e-6  # some twenty roundings of a float32, and a fiftieth of the tolerance
 PROBES = 8
 MARGIN = 4  # a few probes do not find the furthest that a value can stray
 HALVINGS = 3
