@@ -125,11 +125,15 @@ def _leaky(n: op.PRelu | op.LeakyRelu) -> Ways:
         yield op.Add(op.Relu(n.x), op.Mul(op.Minimum(n.x, Const(0.0)), slope))
 
 
-@_ways(op.Square, op.SquaredDifference, op.Pow, op.Ceil, op.AddN, op.L2Normalization)
+@_ways(op.Binary, op.Square, op.Ceil, op.AddN, op.L2Normalization)
 def _arithmetic(n: Node) -> Ways:
     match n if _floats(n) else None:
         case op.Square(x):
             yield op.Mul(x, x)
+        case op.Maximum(x, y) | op.Minimum(x, y) if x is y:
+            yield x
+        case op.Sub(x, y, fused_activation_function=activation) if x is y:
+            yield op.Mul(x, Const(0.0), fused_activation_function=activation)
         case op.SquaredDifference(x, y):
             yield op.Mul(difference := op.Sub(x, y), difference)
         case op.Pow(x, Const(uniform=2 | 3 | 4 as power)) if x.type.shape == n.type.shape:
@@ -190,8 +194,9 @@ def _without_adjoints(n: op.BatchMatMul) -> Ways:
 def _as_reshape(n: op.View) -> Ways:
     """Also reads past the Reshape before it, which is how a lowered chain loses its seams."""
     fixed = isinstance(n, op.Reshape) and isinstance(n.shape, Const | None)
-    if not fixed or isinstance(n.x, op.View | Const):
-        yield view(n.x, n.type.shape)
+    direct = view(n.x, n.type.shape)
+    if not fixed or n.x not in direct.operands:
+        yield direct
 
 
 @_ways(op.Transpose)

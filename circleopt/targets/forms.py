@@ -68,8 +68,9 @@ class Form(NamedTuple):
         return [Axis(sizes, self.actions.get(axis)) for axis, sizes in enumerate(columns)]
 
     def made(self, axes: Sequence[Axis]) -> Node:
-        operands = [view(x, [a.sizes[i] for a in axes]) for i, x in enumerate(self.operands)]
-        return typed(self.build(operands, [axis.action for axis in axes]))
+        # An operand that is read twice stays one tensor.
+        views = {x: view(x, [a.sizes[i] for a in axes]) for i, x in enumerate(self.operands)}
+        return typed(self.build([views[x] for x in self.operands], [a.action for a in axes]))
 
     def merged(self, rank: int) -> list[Axis]:
         """The axes, merged from the front until there are `rank` or no more will merge."""

@@ -74,7 +74,11 @@ class Legalizer:
         """The stages, with this pass last: what the others remove needs no legalizing."""
         *earlier, final = stages or [[infer_shapes]]
         storage = [set_op_versions, inline_buffers]  # again, for the operators that get inlined
-        return [[*storage], *map(list, earlier), [*final, *storage, separate_outputs, self]]
+        return [
+            [infer_shapes, *storage],
+            *map(list, earlier),
+            [*final, *storage, separate_outputs, self],
+        ]
 
     # The restriction
 

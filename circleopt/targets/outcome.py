@@ -5,11 +5,12 @@ from __future__ import annotations
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NamedTuple
 
 from circleopt.errors import Problem
 from circleopt.module import Module
-from circleopt.nodes import Node
+from circleopt.nodes import Node, Output
 from circleopt.targets.target import Target, region_of, rejected
 
 
@@ -81,15 +82,10 @@ def fixed_by(change: Callable[[Module], object], module: Module, target: Target)
     before = rejected(trial, target)
     if not before:
         return set()
-    # New operators inherit the slot of the one that they replace, which lets us follow them.
-    gone: dict[int, Problem] = {}
-    for slot, node in enumerate([n for graph in trial.graphs for n in graph.operators()]):
-        assert node.graph is not None
-        node.graph.describe(node, extras={**node.extras, "operator_slot": slot})
-        if node in before:
-            gone[slot] = before[node]
+    _number_operators(trial)
+    gone = {_slot(node): problem for node, problem in before.items()}
     change(trial)
-    after = {(n.extras.get("operator_slot", -1), n.code) for n in rejected(trial, target)}
+    after = {(_slot(node), node.code) for node in rejected(trial, target)}
     kept = after & {(slot, problem.op) for slot, problem in gone.items()}
     slots_by_code = defaultdict(list)
     for slot, problem in list(gone.items()):
@@ -103,3 +99,23 @@ def fixed_by(change: Callable[[Module], object], module: Module, target: Target)
             gone.pop(slots_by_code[code].pop(earlier - 1), None)
         gone.pop(slot, None)
     return set(gone.values())
+
+
+def _number_operators(module: Module) -> None:
+    """New operators inherit the slot of the one that they replace, which lets us follow them."""
+    slots = count()
+    for graph in module.graphs:
+        for node in graph.operators():
+            readers = (user for result in node.results for user in result.users)
+            slot = next(slots)
+            for each in (node, *(user for user in readers if isinstance(user, Output))):
+                graph.describe(each, extras={**each.extras, "operator_slot": slot})
+
+
+def _slot(node: Node) -> int:
+    """A node that replaced none, such as the copy for an output, goes by what reads it."""
+    while "operator_slot" not in node.extras:
+        if not (readers := [user for result in node.results for user in result.users]):
+            return -1
+        node = readers[0]
+    return int(node.extras["operator_slot"])

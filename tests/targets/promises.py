@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import circleopt
 from circleopt import validate
-from circleopt.nodes import View
+from circleopt.nodes import Cast, Shape, View
 from circleopt.runtime.child import RunError
 from circleopt.targets.outcome import fixed_by
 from circleopt.targets.target import faults, find_target, rejected
@@ -30,10 +30,14 @@ def _faults(subject, target):
     yield from _faults_of_result(subject, saved, target=target)
     if len(on_disk := rejected(saved, target)) != len(left):
         yield "a true summary", f"it lists {left}, but the file has {[*on_disk.values()]}"
-    # The Reshapes at the ends of a lowered chain stay on the host in the place of what they frame.
-    new = [v for k, v in _kinds_of_fault(saved, target, spare=View).items() if k not in kinds]
+    # A Reshape or Cast at the end of a lowered chain stays on the host in the chain's place.
+    new = [
+        v
+        for k, v in _kinds_of_fault(saved, target, spare=(View, Shape, Cast)).items()
+        if k not in kinds
+    ]
     if new or (left and not before):
-        yield "no new fault", str(new or left)
+        yield "no new fault", new[0] if new else str(left[0])
     fixed = fixed_by(lambda m: circleopt.optimize(m, target=target), subject.module, target)
     if (len(fixed) == len(before)) != (not left):
         yield "a true forecast", f"it fixes {len(fixed)} of {len(before)}, and leaves {left}"

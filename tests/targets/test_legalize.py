@@ -89,6 +89,47 @@ def test_float_model_is_not_decomposed_for_an_integer_device_NEG():
     assert_stays_rejected(model(x, op.HardSwish(op.Gelu(x))), "ethos-n")
 
 
+@pytest.mark.parametrize(
+    ("target", "build"),
+    [
+        ("litert-gpu", lambda x: op.FullyConnected(x, weights(5, 12))),
+        (
+            "litert-gpu",
+            lambda x: op.StridedSlice(x, *map(i32, ([0, 2, 3], [2, 0, 0], [1, -1, -2]))),
+        ),
+        ("litert-gpu", lambda x: op.Add(op.Sub(x, x), op.Maximum(x, x))),
+        ("tflite-micro", lambda x: op.Transpose(x, i32([-1, 0, -2]))),
+        (
+            "tflite-micro",
+            lambda x: op.DepthwiseConv2D(op.ExpandDims(x, i32(0)), weights(1, 1, 1, 8), weights(8)),
+        ),
+    ],
+    ids=["flattening", "backwards", "one operand twice", "negative perm", "wrong multiplier"],
+)
+@pytest.mark.parametrize("passes", [(), None], ids=["alone", "with the default passes"])
+def test_what_only_litert_s_kernels_forgive(target, build, passes):
+    x = tensor(2, 3, 4)
+    assert_legalizes(model(x, build(x)), target, passes=passes)
+
+
+def test_equivalent_must_not_read_what_it_replaces_NEG():
+    xs = [tensor(None, dtype="i8", scale=0.5, name=name) for name in "xy"]
+    assert circleopt.optimize(model(xs, op.Minimum(*xs)), target="ethos-n").passes == {}
+
+
+def test_reshape_that_cannot_read_past_another_NEG():
+    x = tensor(2, 3, dtype="i8", scale=0.5)
+    other = op.Reshape(x, i32([6]), type=Type("i8", None, Quantization(0.25)))
+    assert_stays_rejected(model(x, op.Reshape(other, i32([1, 1, 1, 3, 2]))), "litert-gpu")
+
+
+def test_copy_that_an_output_needs_is_judged_too_NEG():
+    x = tensor(2, dtype="i32")
+    module = model(x, op.Output(op.Transpose(x, i32([0])), name="y"))
+    summary = circleopt.optimize(module, target="litert-gpu")
+    assert [problem.op for problem in summary.target.rejections] == ["RESHAPE"]
+
+
 def test_equivalent_of_an_equivalent():
     x = tensor(2, 1, 4)
     module = model(x, op.BroadcastTo(x, i32([2, 3, 4])))
