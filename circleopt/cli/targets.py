@@ -16,15 +16,15 @@ BRIEF_REGIONS = 10
 def rejection_lines(
     rejections: Sequence[Problem], fixed: Collection[Problem], target: str
 ) -> Iterator[str]:
-    """Every rejected operator under its reasons, what stays rejected first."""
+    """Every rejected operator under its reasons, and last what needs the user's attention."""
     staying = [problem for problem in rejections if problem not in fixed]
     going = [problem for problem in rejections if problem in fixed]
-    if staying:
-        yield f"{target} rejects {_count(len(staying), 'operator')} that --target cannot fix:"
-        yield from _groups(staying, limit=None)
     if going:
         yield f"{target} rejects {_count(len(going), 'operator')} that --target {target} would fix:"
         yield from _groups(going, limit=None)
+    if staying:
+        yield f"{target} rejects {_count(len(staying), 'operator')} that --target cannot fix:"
+        yield from _groups(staying, limit=None)
 
 
 def fit_lines(fit: Fit, partitioned: bool) -> Iterator[str]:
@@ -41,20 +41,20 @@ def fit_lines(fit: Fit, partitioned: bool) -> Iterator[str]:
 def _region_lines(fit: Fit) -> Iterator[str]:
     from circleopt.errors import printable
 
-    share = f"{fit.mac_share:.1%} of the MACs" if fit.macs else "no MACs in the model"
+    if not fit.regions:
+        yield f"no region for {fit.name}"
+        return
+    share = f"{fit.mac_share:.1%} of the MACs, " if fit.macs else ""
     yield (
-        f"{_count(len(fit.regions), 'region')} for {fit.name}: {share}, "
+        f"{_count(len(fit.regions), 'region')} for {fit.name}: {share}"
         f"{fit.crossing_bytes:,} bytes cross in and out"
     )
     largest = set(sorted(fit.regions, key=lambda r: (-r.macs, -r.ops))[:BRIEF_REGIONS])
-    width = max((len(printable(region.name)) for region in largest), default=0)
-    for region in fit.regions:
-        if region in largest:
-            yield (
-                f"  {printable(region.name):{width}} {region.ops:5} ops "
-                f"{region.macs / (fit.macs or 1):6.1%} of MACs "
-                f"{region.input_bytes:11,} bytes in {region.output_bytes:11,} out"
-            )
+    width = max(len(printable(region.name)) for region in largest)
+    yield f"  {'':{width}} {'ops':>6} {'MACs':>7} {'bytes in':>12} {'bytes out':>12}"
+    for name, ops, macs, taken, given in filter(largest.__contains__, fit.regions):
+        part = f"{macs / fit.macs:.1%}" if fit.macs else "-"
+        yield f"  {printable(name):{width}} {ops:6} {part:>7} {taken:12,} {given:12,}"
     if smaller := len(fit.regions) - len(largest):
         yield f"  and {smaller} smaller; --json lists them"
 

@@ -123,8 +123,12 @@ def max_rank(limit: int) -> Constraint:
 
 
 @cache
-def input_rank(*allowed: int) -> Constraint:
-    return lambda n: within("input rank", len(sizes(n.x)), allowed)
+def min_rank(limit: int) -> Constraint:
+    def constraint(n: Any) -> str | None:
+        rank = len(sizes(n.x))
+        return None if rank >= limit else f"its input rank is {rank}; it must be at least {limit}"
+
+    return constraint
 
 
 @cache

@@ -52,10 +52,6 @@ class Fit(NamedTuple):
         return cls(target.name, problems, regions, sum(work.values()))
 
     @property
-    def target(self) -> str:
-        return self.name
-
-    @property
     def mac_share(self) -> float:
         """The part of the model's MACs that lies in the regions; 0 where it has none."""
         return sum(region.macs for region in self.regions) / (self.macs or 1)

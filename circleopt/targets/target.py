@@ -80,13 +80,27 @@ def faults(target: Target, node: Node) -> dict[object, list[str]]:
         target._by_class[cls] = (*(chain(*rows) if rows else [_unlisted]), *target.constraints)
     found: dict[object, list[str]] = {}
     for constraint in target._by_class[cls]:
-        answer = constraint(node)
-        if not isinstance(answer, Iterable | None):
-            raise UsageError(f"{constraint!r} gave {answer!r}; a constraint gives a reason or None")
-        answers = [answer] if isinstance(answer, str) else answer or ()
-        if reasons := [reason for reason in answers if reason]:
+        if reasons := _asked(constraint, node):
             found[cls if constraint is _unlisted else constraint] = reasons
     return found
+
+
+def _asked(constraint: Constraint, node: Node) -> list[str]:
+    try:
+        answer = constraint(node)
+        if answer is None:
+            return []
+        answers = (
+            [answer] if isinstance(answer, str) or not isinstance(answer, Iterable) else answer
+        )
+        reasons = [reason for reason in answers if reason is not None]
+    except Exception as error:
+        if getattr(constraint, "__module__", "").startswith("circleopt."):
+            raise
+        raise UsageError(f"the constraint {constraint!r} fails on {node}: {error!r}") from error
+    if wrong := [reason for reason in reasons if not isinstance(reason, str)]:
+        raise UsageError(f"{constraint!r} gave {wrong[0]!r}; a constraint gives a reason or None")
+    return [reason for reason in reasons if reason]
 
 
 def find_target(target: str | Target) -> Target:

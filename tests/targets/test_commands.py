@@ -21,15 +21,15 @@ def test_check_groups_rejections_by_whether_they_can_be_fixed(path):
     status, out, _ = cli("check", path, "--target", "tflite-micro")
     assert status == 1
     assert out.splitlines()[:-1] == [
-        "tflite-micro rejects 1 operator that --target cannot fix:",
-        "  1 x SIGN",
-        "    - the target has no SIGN operator",
-        '      subgraph 0, operator 3 ("sign_5")',
         "tflite-micro rejects 2 operators that --target tflite-micro would fix:",
         "  2 x GELU",
         "    - the target has no GELU operator",
         '      subgraph 0, operator 1 ("a")',
         '      subgraph 0, operator 2 ("b\\x1b[2J")',
+        "tflite-micro rejects 1 operator that --target cannot fix:",
+        "  1 x SIGN",
+        "    - the target has no SIGN operator",
+        '      subgraph 0, operator 3 ("sign_5")',
     ]
 
 

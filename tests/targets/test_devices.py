@@ -11,6 +11,7 @@ from tests.targets.samples import DTYPES, samples
 from tests.targets.test_partition import assert_partitions, outline
 
 ETHOS_N = ["ethos-n", "ethos-n-uint8"]
+CLUMSY = Target("clumsy", {op.Node: [lambda n: n.filter]})
 
 
 def concatenation(shapes, axis, dtype="u8"):
@@ -249,6 +250,8 @@ def test_a_target_built_on_another():
         (lambda: Target("t", {"CONV_2D": []}), "no node class"),
         (lambda: Target("t", {op.Relu: print}), "a list of functions"),
         (lambda: reasons(conv(), Target("t", {op.Node: [lambda n: True]})), "a reason or None"),
+        (lambda: Target("t", [op.Relu]), "needs a dict"),
+        (lambda: circleopt.optimize(concatenation([(2,)] * 2, 0), target=CLUMSY), "AttributeError"),
         (lambda: circleopt.optimize(concatenation([(2,)], 0), partition=True), "needs a target"),
     ],
 )

@@ -189,7 +189,7 @@ _OPERATORS: Operators = {
     (*_UNARY, *_CLAMPS, *_POOLS, op.HardSwish, op.Quantize, op.Dequantize, op.Densify, op.Lstm): [],
     (op.Concatenation, op.Pack, op.Unpack, op.Split, op.SplitV, op.Reshape, op.Tile, op.Resize): [],
     (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected): [_fixed_bias],
-    (op.Slice, op.StridedSlice, op.Padded): [c.input_rank(3, 4)],
+    (op.Slice, op.StridedSlice, op.Padded): [c.min_rank(3)],
     (op.Add, op.Mul): [_broadcast],
     (op.DepthToSpace, op.SpaceToDepth): [_blocks],
     _BINARY: [_distinct],
@@ -210,7 +210,7 @@ _OPERATORS: Operators = {
     op.ResizeBilinear: [c.one_alignment],
     op.Softmax: [c.option("beta", 1)],
     op.StridedSlice: [_forwards, c.option("shrink_axis_mask", 0), *c.NO_IMPLIED_AXES],
-    op.Transpose: [c.input_rank(2, 3, 4)],
+    op.Transpose: [c.min_rank(2)],
     op.Custom: [c.custom(*_CUSTOM)],
 }  # fmt: skip
 _EVERYWHERE = [

@@ -125,7 +125,7 @@ _OPERATORS: Operators = {
     (op.Transpose, op.Pad, op.PadV2, op.Slice, op.BatchMatMul, op.BroadcastTo): [c.max_rank(5)],
     (op.Concatenation, op.ReverseV2, op.DynamicUpdateSlice): [c.max_rank(6)],
     (op.PRelu, op.L2Normalization, op.StridedSlice): [c.max_rank(4)],
-    (op.BatchToSpaceNd, op.SpaceToBatchNd): [c.input_rank(3, 4)],
+    (op.BatchToSpaceNd, op.SpaceToBatchNd): [c.min_rank(3), c.max_rank(4)],
     (op.AveragePool2D, op.MaxPool2D, op.ReduceMax, op.ReduceMin, op.Relu6): [c.same_quantization],
     (op.Gather, op.GatherNd): [c.dtype_of("indices", "i32")],
     (op.ArgMax, op.ArgMin): [c.dtype_of("result", "i32"), c.dtype_of("axis", "i32")],
