@@ -1,5 +1,7 @@
 """QuantizeLinear and DequantizeLinear around float operators become int8 operators."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -10,10 +12,10 @@ from tests.support import op_counts
 STEP = 0.05
 
 
-def within_one_step(actual, expected):
+def within_one_step(actual, expected, step=STEP):
     assert (actual[0].shape, actual[0].dtype) == (expected[0].shape, expected[0].dtype)
     assert len(np.unique(expected[0])) > 2
-    np.testing.assert_allclose(actual[0], expected[0], rtol=0, atol=1.001 * STEP)
+    np.testing.assert_allclose(actual[0], expected[0], rtol=0, atol=1.001 * step)
 
 
 def quantized_weights(shape, axis, point=0):
@@ -25,17 +27,15 @@ def quantized_weights(shape, axis, point=0):
 def between(body, zero_type, shape="1,4,6,6", **constants):
     """`body` gets `a`, and gives `b`."""
     offset = 128 * (zero_type is np.uint8)
+    ends = {"xs": np.float32(0.03), "xz": zero_type(offset + 3)}
+    ends |= {"ys": np.float32(STEP), "yz": zero_type(offset - 20)}
     return model_of(
         f"""(float[{shape}] x) => (float[] y) {{
             q = QuantizeLinear(x, xs, xz) a = DequantizeLinear(q, xs, xz)
             {body}
             r = QuantizeLinear(b, ys, yz) y = DequantizeLinear(r, ys, yz)
         }}""",
-        xs=np.float32(0.03),
-        xz=zero_type(offset + 3),
-        ys=np.float32(STEP),
-        yz=zero_type(offset - 20),
-        **constants,
+        **{**ends, **constants},
     )
 
 
@@ -97,6 +97,51 @@ def test_other_operators(body):
     assert float_operators(assert_matches(model, compare=within_one_step)) == ["Dequantize"]
 
 
+def test_hard_sigmoid_is_clamped_by_the_range_of_its_result():
+    model = between("b = HardSigmoid<alpha=0.3>(a)", np.uint8)
+    assert "Mul" in float_operators(assert_matches(model, compare=within_one_step))
+    model = between(
+        "b = HardSigmoid<alpha=0.3>(a)", np.uint8, ys=np.float32(1 / 255), yz=np.uint8(0)
+    )
+    compare = partial(within_one_step, step=1 / 255)
+    assert float_operators(assert_matches(model, compare=compare)) == ["Dequantize"]
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "weights"),
+    [
+        ("c = Conv<pads=[1,1,1,1]>(a, w) b = Relu(c)", "1,4,6,6", (4, 4, 3, 3)),
+        ("b = Conv<group=4>(a, w)", "1,4,6,6", (4, 1, 3, 3)),
+        ("b = ConvTranspose<strides=[2,2]>(a, w)", "1,4,3,3", (4, 4, 3, 3)),
+        ("b = MatMul(a, w)", "2,3,8", (8, 4)),
+    ],
+)
+def test_weights_with_a_zero_point_go_to_the_uint8_kernels(body, shape, weights):
+    values = np.random.default_rng(0).integers(0, 256, weights, np.uint8)
+    stored = {"wq": values, "ws": np.float32(0.003), "wz": np.uint8(117)}
+    model = between(f"w = DequantizeLinear(wq, ws, wz) {body}", np.uint8, shape, **stored)
+    assert float_operators(assert_matches(model, compare=within_one_step)) == ["Dequantize"]
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        ("QLinearAdd(q, xs, xz, q, xs, xz, ys, yz)", "3,8"),
+        ("QLinearConcat<axis=1>(ys, yz, q, xs, xz, q, xs, xz)", "3,8"),
+        ("QLinearLeakyRelu<alpha=0.2>(q, xs, xz, ys, yz)", "3,8"),
+        ("QLinearGlobalAveragePool<channels_last=0>(q, xs, xz, ys, yz)", "2,8,2,2"),
+        ("QGemm<transB=1, alpha=1.0>(q, xs, xz, wq, ws, wz, bias, ys, yz)", "3,8"),
+    ],
+)
+def test_the_quantized_operators_of_onnxruntime(call, shape):
+    stored = quantized_weights((4, 8), 0)
+    stored["wq"] //= 2  # without VNNI, onnxruntime's own sums saturate on full weights
+    body = f"c = com.microsoft.{call} b = DequantizeLinear(c, ys, yz)"
+    model = between(body, np.uint8, shape, **stored, bias=np.int32([4000, -9000, 50, 0]))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert float_operators(assert_matches(model, compare=within_one_step)) == ["Dequantize"]
+
+
 def test_weights_that_no_kernel_takes_leave_the_operator_in_float():
     body = "w = DequantizeLinear<axis=0>(wq, ws, wz) b = Conv(a, w)"
     model = between(body, np.int8, **quantized_weights((4, 4, 1, 1), 0, point=5))
@@ -113,6 +158,21 @@ def test_operators_on_the_stored_values_see_plain_integers():
         pads=[0, 1, 0, 1],
     )
     assert_matches(model)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]>(q)",
+        "p, rest = Split<axis=1, num_outputs=2>(q)",
+        "p = Slice(q, one, three, one)",
+        "p = Gather<axis=2>(q, three)",
+    ],
+)
+def test_stored_values_that_are_only_copied_stay_quantized(body):
+    body += " b = DequantizeLinear(p, xs, xz)"
+    model = between(body, np.uint8, one=[1], three=[3])
+    assert float_operators(assert_matches(model, compare=within_one_step)) == ["Dequantize"]
 
 
 def test_q_linear_conv_on_an_integer_input():

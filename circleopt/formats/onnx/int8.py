@@ -8,8 +8,9 @@ from circleopt import nodes as op
 from circleopt.formats.onnx.build import make, make_all, number
 from circleopt.nodes import Act, Const, Node
 from circleopt.types import DType, Quantization, Type
+from circleopt.types.dtype import Array
 
-I8 = DType.INT8
+I8, U8 = DType.INT8, DType.UINT8
 _REACH = 12  # the most nodes that one ONNX operator with its activation is lowered to
 
 _COPYING = (
@@ -34,21 +35,49 @@ _ACTIVATIONS: dict[type, Act] = {
 }
 
 
-def quantized(x: Node, quantization: Quantization) -> Node:
-    """A float `x` as int8, computed in int8 where kernels can."""
-    type = Type(I8, None, quantization)
-    return _computed(x, type, Act.NONE, _REACH) or make(op.Quantize(x, type=type))
+def quantized(x: Node, type: Type) -> Node:
+    """A float `x` as int8 or uint8, computed in int8 where kernels can."""
+    signed = _shifted(type, I8).with_shape(None)
+    result = _computed(x, signed, Act.NONE, _REACH) or make(op.Quantize(x, type=signed))
+    return _converted(result, type)
 
 
-def converted(x: Node, type: Type) -> Node:
-    same = (x.type.dtype, x.type.quantization) == (type.dtype, type.quantization)
-    return x if same else make(op.Quantize(x, type=type.with_shape(None)))
+def dequantized(x: Node) -> Node:
+    """An int8 or uint8 `x` as floats, by way of int8."""
+    signed = _shifted(x.type, I8)
+    if isinstance(x, Const):
+        return make(op.Dequantize(x if x.type == signed else _shifted_constant(x, signed)))
+    return make(op.Dequantize(_converted(x, signed)))
+
+
+def _converted(x: Node, type: Type) -> Node:
+    """Quantized values under another type."""
+    type = type.with_shape(x.type.shape)
+    if isinstance(x, op.Quantize) and x.x.type == type and _shifted(type, x.type.dtype) == x.type:
+        return x.x
+    return x if x.type == type else make(op.Quantize(x, type=type))
+
+
+def _shifted(type: Type, dtype: DType) -> Type:
+    """The type that holds the same numbers as int8 or as uint8."""
+    found, by = _quantization(type), 128 * ((dtype is U8) - (type.dtype is U8))
+    points = [point + by for point in found.zero_points]
+    return Type(dtype, type.shape, Quantization(found.scales, points, found.axis))
+
+
+def _shifted_constant(x: Const, type: Type) -> Const:
+    by = 128 * ((type.dtype is U8) - (x.type.dtype is U8))
+    return Const.computed(type, lambda: x.array.astype(np.int16) + by)
+
+
+def _quantization(type: Type) -> Quantization:
+    assert type.quantization is not None
+    return type.quantization
 
 
 def _copied(node: Node, x: Node) -> Node:
     """A _COPYING node again, on int8 values."""
-    found = x.type.quantization
-    assert found is not None
+    found = _quantization(x.type)
     if isinstance(node, op.PadV2):
         steps = round(max(-256, min(number(node.value) / found.scales[0], 256)))
         value = np.array(max(-128, min(steps + found.zero_points[0], 127)))
@@ -74,8 +103,8 @@ def _stored(x: Node, reach: int = _REACH) -> Node | None:
             return make_all(split.from_operands(operands, **split.options))[x.index]
         case op.PadV2() if (number(x.value) or 0) > -1e30:
             return None  # the value would be rounded
-    if reach and _copies(x) and (source := _stored(x.operands[0] or x, reach - 1)):  # type: ignore[assignment]
-        return _copied(x, source)
+    if reach and _copies(x) and (operand := _stored(x.operands[0] or x, reach - 1)):
+        return _copied(x, operand)
     return None
 
 
@@ -84,7 +113,7 @@ def _computed(x: Node, type: Type, activation: Act, reach: int) -> Node | None:
         return None
     plain = activation is Act.NONE
     if plain and (stored := _stored(x)):
-        return converted(stored, type)
+        return _converted(stored, type)
     if _copies(x) and (plain or not isinstance(x, op.Padded)):
         source = _computed(x.operands[0] or x, type, activation, reach - 1)
         return source and _copied(x, source)
@@ -98,20 +127,50 @@ def _computed(x: Node, type: Type, activation: Act, reach: int) -> Node | None:
             return _weighted(x, type, activation)
     if not plain and not isinstance(x, op.Add | op.Sub | op.Mul):
         return None
-    return _unweighted(x, type, activation)
+    return _unweighted(x, type, activation) or (_ramp(x, type) if plain else None)
+
+
+def _ramp(x: Node, type: Type) -> Node | None:
+    """Arithmetic with numbers, as in HardSigmoid, whose clamps the result's own range does."""
+    found = _quantization(type)
+    step, zero = found.scales[0], found.zero_points[0]
+    low, high = (-127.5 - zero) * step, (126.5 - zero) * step
+    factor, offset = 1.0, 0.0  # the result is factor * x + offset
+    while not (stored := _stored(x)):
+        match x:
+            case op.Mul(operand, y) if not y.type.rank and (number(y) or 0) > 0:
+                factor *= number(y)
+            case op.Add(operand, y) if not y.type.rank and number(y) is not None:
+                offset += factor * number(y)
+            case op.Relu6(operand) if offset <= low and high <= 6 * factor + offset:
+                pass
+            case _:
+                return None
+        x = operand
+    given = _quantization(stored.type)
+    scaled = Type(I8, None, Quantization(given.scales[0] * factor, given.zero_points))
+    ratios = np.array([given.scales[0] * factor, abs(offset) / 127 or step]) / step
+    if not ((ratios > 2**-8) & (ratios < 2**7)).all():  # past which XNNPACK refuses
+        return None
+    result = make(op.Mul(stored, _exactly(factor), type=scaled)) if factor != 1 else stored
+    return make(op.Add(result, _exactly(offset), type=type)) if offset else _converted(result, type)
+
+
+def _exactly(value: float) -> Const:
+    return Const(np.int8(127 * np.sign(value)), type=Type(I8, (), Quantization(abs(value) / 127)))
 
 
 def _is_bias(x: Node, dense: Node) -> bool:
     return _floats(x) is not None and x.type.shape == (dense.type.shape or ())[-1:]
 
 
-def _floats(x: Node) -> np.ndarray | None:
+def _floats(x: Node) -> Array | None:
     """The values of a constant, or of one that is quantized along its only axis or not by axis."""
     match x:
         case Const():
             return x.array.astype(np.float64)
         case op.Dequantize(Const(type=Type(quantization=Quantization() as found)) as stored):
-            return (stored.array - np.array(found.zero_points)) * np.array(found.scales)  # type: ignore[no-any-return]
+            return np.asarray((stored.array - np.array(found.zero_points)) * found.scales)
     return None
 
 
@@ -120,25 +179,29 @@ def _weighted(
     type: Type,
     activation: Act,
 ) -> Node | None:
-    """The kernels want weights that are symmetric, and scaled as a whole or by output channel."""
+    """The int8 kernels want symmetric weights, and the uint8 kernels one scale for them all."""
     field = "weights" if isinstance(node, op.FullyConnected) else "filter"
     match getattr(node, field), _stored(node.x):
         case op.Dequantize(Const(type=Type(dtype=DType.INT8)) as weights), Node() as x:
-            found, given = weights.type.quantization, x.type.quantization
+            found, given = _quantization(weights.type), _quantization(x.type)
         case _:
             return None
     axis = 3 if isinstance(node, op.DepthwiseConv2D) else 0
     values = _floats(node.bias) if node.bias else np.zeros(weights.shape[axis])
-    if not (found and given) or values is None or any(found.zero_points):
+    if values is None or (found.per_axis and (found.axis != axis or any(found.zero_points))):
         return None
     scales = np.array(found.scales) * given.scales[0]
-    if (found.per_axis and found.axis != axis) or not (np.abs(values / scales) < 1 << 31).all():
+    if not (np.abs(values / scales) < 1 << 31).all():
         return None
     bias = Const(
         np.round(values / scales), type=Type(DType.INT32, None, Quantization(scales.tolist()))
     )
+    own = type.with_shape(node.type.shape)
+    if any(found.zero_points):
+        x, own = _converted(x, _shifted(x.type, U8)), _shifted(own, U8)
+        weights = _shifted_constant(weights, _shifted(weights.type, U8))
     changes = {"x": x, field: weights, "bias": bias, "fused_activation_function": activation}
-    return make(node.with_fields(**changes, type=type.with_shape(node.type.shape)))
+    return _converted(make(node.with_fields(**changes, type=own)), type)
 
 
 def _unweighted(node: Node, type: Type, activation: Act) -> Node | None:
@@ -149,13 +212,12 @@ def _unweighted(node: Node, type: Type, activation: Act) -> Node | None:
         return None
     own = type
     if isinstance(node, op.Concatenation):
-        sources = [converted(x, type) for x in sources]
+        sources = [_converted(x, type) for x in sources]
     elif not isinstance(node, _RESCALING):
-        # These kernels dictate their result's scale, which must not lose what is asked for.
+        # These kernels dictate their result's scale. Up to twice too coarse, it costs one step.
         own = Type(I8, None, _FIXED_RESULTS.get(node.__class__, sources[0].type.quantization))
-        assert own.quantization and type.quantization
-        if own.quantization.scales[0] > 1.01 * type.quantization.scales[0]:
+        if _quantization(own).scales[0] > 2 * _quantization(type).scales[0]:
             return None
     fused = {} if activation is Act.NONE else {"fused_activation_function": activation}
     result = make(node.with_operands(sources, type=own.with_shape(node.type.shape), **fused))
-    return converted(result, type)
+    return _converted(result, type)

@@ -84,16 +84,20 @@ def convert(
 
 
 def _inlined_size(
-    nodes: Iterable[NodeProto], conversion: Conversion, sizes: dict[int, int], depth: int
+    nodes: Iterable[NodeProto],
+    conversion: Conversion,
+    sizes: dict[tuple[str, ...], int],
+    depth: int,
 ) -> int:
     """Refuse functions that never end, or that multiply a small file into an endless graph."""
     if depth > MAX_DEPTH:
         raise ModelError(f"its functions call themselves, or nest more than {MAX_DEPTH} deep")
     total = 0
     for node in all_nodes(nodes):
-        if (function := conversion.function(node)) and id(function) not in sizes:
-            sizes[id(function)] = _inlined_size(function.node, conversion, sizes, depth + 1)
-        total += 1 + sizes.get(id(function), 0)
+        key = node.domain, node.op_type, node.overload
+        if key in conversion.functions and key not in sizes:
+            sizes[key] = _inlined_size(conversion.functions[key].node, conversion, sizes, depth + 1)
+        total += 1 + sizes.get(key, 0)
     if total > MAX_INLINED_NODES:
         raise ModelError(f"with its functions inlined it has over {MAX_INLINED_NODES} nodes")
     return total

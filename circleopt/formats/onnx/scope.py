@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from circleopt.errors import ModelError, printable
-from circleopt.formats.onnx import lowerings  # noqa: F401
+from circleopt.formats.onnx import contrib, lowerings  # noqa: F401
 from circleopt.formats.onnx.build import F32, I32, OTHER_FLOATS, cast, nominally
 from circleopt.formats.onnx.order import all_nodes, label, needed, quoted
 from circleopt.formats.onnx.table import (
@@ -53,7 +53,8 @@ class Conversion:
         self.narrows_float64 = False
 
     def function(self, node: NodeProto) -> FunctionProto | None:
-        return self.functions.get((node.domain, node.op_type, node.overload))
+        found = self.functions.get((node.domain, node.op_type, node.overload))
+        return found or (contrib.function_of(node) if node.domain == "com.microsoft" else None)
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:

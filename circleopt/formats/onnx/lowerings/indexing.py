@@ -95,7 +95,7 @@ def _partial_lines(x: Node, indices: Node) -> dict[int, Node] | None:
     }
 
 
-@lowers("Gather")
+@lowers("Gather", quantized=True)
 def gather(n: Call) -> Node:
     axis = n.axis()
     return m.gather(n.x, from_front(n.y, m.sizes_of(n.x)[axis]), axis)

@@ -68,7 +68,7 @@ def concat(n: Call) -> Node:
     return m.concat(n.inputs, n["axis"])
 
 
-@lowers("Split")
+@lowers("Split", quantized=True)
 def split(n: Call) -> list[Node]:
     axis, count = n.axis(), len(n.wanted)
     if (lengths := n.operand("split")) and lengths.type.element_count != 0:
@@ -88,7 +88,7 @@ def split_into(x: Node, lengths: Sequence[Size], axis: int) -> list[Node]:
     return make_all(op.SplitV(x, m.vector(lengths), i32(axis), num_splits=len(lengths)))
 
 
-@lowers("Slice")
+@lowers("Slice", quantized=True)
 def slice_(n: Call) -> Node:
     starts, ends = (_bounds(n.required(name)) for name in ("starts", "ends"))
     axes, steps = n.numbers("axes") or range(len(starts)), n.numbers("steps") or [1] * len(starts)

@@ -10,6 +10,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
+from circleopt.formats.onnx import int8
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import F32, cast, make
 from circleopt.formats.onnx.lowerings.reductions import reduced
@@ -74,9 +75,11 @@ def _pooled(cls: type[op.Pool], x: Node, windows: Sequence[Window], padding: Pad
     )
 
 
-@lowers("MaxPool")
+@lowers("MaxPool", quantized=True)
 def max_pool(n: Call) -> list[Node]:
-    x, (_, windows) = m.channels_last(cast(n.x, F32)), _windows(n)
+    given = n.x.type
+    x = int8.dequantized(n.x) if given.quantization else cast(n.x, F32)
+    x, (_, windows) = m.channels_last(x), _windows(n)
     places = [_places_of_maxima(x, windows, n["storage_order"])] if any(n.wanted[1:]) else []
     if _has_kernel(windows) and is_same(x, windows):
         x = _pooled(op.MaxPool2D, x, windows, Padding.SAME)
@@ -88,7 +91,8 @@ def max_pool(n: Call) -> list[Node]:
             x = _pooled(op.MaxPool2D, x, windows, Padding.VALID)
         else:
             x = window_sums(x, windows, b.maximum)
-    return [cast(m.channels_first(x), n.x.type.dtype), *places]
+    x = m.channels_first(x)
+    return [int8.quantized(x, given) if given.quantization else cast(x, given.dtype), *places]
 
 
 def _places_of_maxima(x: Node, windows: Sequence[Window], column_major: bool) -> Node:

@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import int8
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I32, cast, make
+from circleopt.formats.onnx.build import F32, I32, cast
 from circleopt.formats.onnx.lowerings.convolutions import convolution
 from circleopt.formats.onnx.lowerings.products import matmul
 from circleopt.formats.onnx.table import Call, lowers
@@ -25,7 +24,7 @@ _EXACT_SUMS = 1 << 24  # float32 holds every whole number up to this
 
 
 def _parameters(x: Node, scale: Node, zero: Node | None, axis: int) -> Quantization | None:
-    """For the int8 form of the values; None if a tensor's type cannot hold them."""
+    """None if a tensor's type cannot hold them."""
     if not isinstance(scale, Const) or not isinstance(zero, Const | None) or len(scale.shape) > 1:
         return None
     scales = scale.array.reshape(-1)
@@ -35,11 +34,6 @@ def _parameters(x: Node, scale: Node, zero: Node | None, axis: int) -> Quantizat
     if len(scales) > 1 and len(scales) != m.shape(x)[axis := axis_of(axis, m.rank(x))]:
         raise ModelError(f"{len(scales)} scales do not suit axis {axis} of {x.type}")
     return Quantization(scales.tolist(), points.tolist(), axis if len(scales) > 1 else 0)
-
-
-def _shifted(quantization: Quantization, by: int) -> Quantization:
-    points = [point + by for point in quantization.zero_points]
-    return Quantization(quantization.scales, points, quantization.axis)
 
 
 def _spread(parameter: Node, x: Node, axis: int, block: int) -> Node:
@@ -60,8 +54,7 @@ def quantize(
         raise ModelError(f"LiteRT cannot quantize to {dtype.name.lower()}")
     found = None if block or isinstance(x, Const) else _parameters(x, scale, zero, axis)
     if found and found.per_tensor and dtype in (I8, U8):
-        signed = int8.quantized(x, _shifted(found, -128 * (dtype is U8)))
-        return signed if dtype is I8 else make(op.Quantize(signed, type=Type(U8, None, found)))
+        return int8.quantized(x, Type(dtype, None, found))
     steps = b.rounded(b.div(x, _spread(scale, x, axis, block)))
     steps = b.add(steps, _spread(zero, x, axis, block)) if zero else steps
     limits = np.iinfo(dtype.numpy)
@@ -72,21 +65,15 @@ def dequantize(x: Node, scale: Node, zero: Node | None, axis: int = 1, block: in
     dtype = x.type.dtype
     found = None if block else _parameters(x, scale, zero, axis)
     if found and dtype.is_integer and dtype.bits <= 8:
-        offset = 128 * (dtype is U8)
-        signed = Type(I8, x.type.shape, _shifted(found, -offset))
         if isinstance(x, Const):
-            if dtype is I8:
-                return make(op.Dequantize(x.with_fields(type=signed)))
-            stored = Const.computed(signed, lambda: x.array.astype(np.int16) - offset)
-            return make(op.Dequantize(stored))
+            return int8.dequantized(x.with_fields(type=Type(dtype, x.shape, found)))
         if x.type.quantization == found:
-            source = x.x if isinstance(x, op.Quantize) and dtype is U8 else x
-            return make(op.Dequantize(source if dtype is I8 else int8.converted(source, signed)))
+            return int8.dequantized(x)
     result = cast(x, F32)
     result = b.sub(result, _spread(zero, x, axis, block)) if zero else result
     result = b.mul(result, _spread(scale, x, axis, block))
     if found and found.per_tensor and dtype in (I8, U8):  # lossless, and lets int8 operators follow
-        return make(op.Dequantize(make(op.Quantize(result, type=signed))))
+        return int8.dequantized(int8.quantized(result, Type(dtype, None, found)))
     return result
 
 
