@@ -76,7 +76,9 @@ def _divide(n: op.Binary, x: Array, y: Array) -> Any:
 
 @kernel(op.Pow)
 def _pow(n: op.Pow, x: Array, y: Array) -> Any:
-    return None if y.dtype.kind == "i" and (y < 0).any() else np.power(x, y)
+    if y.dtype.kind == "i" and ((y < 0).any() or (np.abs(x.astype(float)) ** y >= 2**31).any()):
+        return None
+    return np.power(x, y)
 
 
 @kernel(op.Select)

@@ -33,7 +33,6 @@ from tests.support import (
 # What these remove or add cannot be written in a row.
 TESTED_ELSEWHERE = {
     "infer_shapes": "tests/test_shape_rules.py",
-    "remove_dead_code": "tests/test_graph.py",
     "fold_densify": "tests/simplify/test_folding.py",
     "remove_unused_subgraphs": "tests/simplify/test_folding.py",
     "unroll_unidirseqlstm": "tests/fuse/test_patterns.py",

@@ -223,7 +223,11 @@ def test_large_shared_weights_are_not_copied_NEG():
         own = Const(large.data, type=large.type)
         return Graph([x], [op.Mul(op.FullyConnected(x, own), f32(2))], name=name)
 
-    assert not circleopt.optimize(Module([graph("prefill"), graph("decode")]), [BACKWARD]).changed
+    module = Module([graph("prefill"), graph("decode")])
+    assert not circleopt.optimize(module, [BACKWARD]).changed
+    held = module.main.outputs[0].x.x.weights
+    module.main.replace(held, held.with_fields(name="remade"))
+    assert not circleopt.optimize(module, [BACKWARD]).changed
 
 
 def test_large_weights_are_scaled_only_when_written():

@@ -105,7 +105,12 @@ def fuse_activation_function(n: op.Unary) -> Node | None:
         return None
     if n.type.dtype is not DType.FLOAT32 and not quantization:
         return None
-    return clamped(n.x, CLAMP_RANGES[type(n)])
+    bounds = CLAMP_RANGES[type(n)]
+    if quantization and any(
+        abs(bounds[1] / scale % 1 - 0.5) < 1e-3 for scale in quantization.scales
+    ):
+        return None  # XNNPACK rounds a fused bound to even, and the operator rounds it up
+    return clamped(n.x, bounds)
 
 
 @rewrite(op.TransposeConv)

@@ -4,6 +4,7 @@ from circleopt import nodes as op
 from circleopt.passes.entry import Entry
 from circleopt.passes.fuse.rounding import inexact
 from circleopt.passes.simplify import (
+    aliases,
     arithmetic,
     broadcasts,
     control,
@@ -131,6 +132,7 @@ LATE_ENTRIES: list[Entry] = [
     Entry(slices.prefer_slice),
     Entry(reshapes.remove_reshape_pairs),
     Entry(slices.merge_sibling_slices),
+    Entry(aliases.copy_shared_views),
     Entry(sharing.remove_duplicate_const),
 ]
 """Passes that pick the fastest way to say a thing, and so may hide it from the others."""

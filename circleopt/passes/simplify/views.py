@@ -7,6 +7,7 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node
+from circleopt.passes.simplify.aliases import is_needed_copy
 from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
 from circleopt.passes.simplify.shapes import known_shape, viewed
 from circleopt.passes.simplify.windows import window_of
@@ -28,6 +29,8 @@ def remove_idle_movement(n: Node) -> Node | None:
         return None
     x, result = xs[0], n.results[0]
     if x.type.quantization != result.type.quantization or not _keeps_order(n, x):
+        return None
+    if is_needed_copy(n):
         return None
     if isinstance(n, op.Padded | op.Tile | op.Split | op.SplitV | op.AddN):
         return x  # even where the sizes are unknown
