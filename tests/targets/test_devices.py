@@ -148,6 +148,7 @@ LIMITS = {
         (lambda v: op.Maximum(q(4), stored(4), type=scaled(v)), 0.5, 0.25, "they must match"),
         (lambda v: op.Relu(q(4, scale=v)), 0.5, None, "without a quantization scale"),
         (lambda v: op.Transpose(q(2, v, 256, 2), i32([3, 2, 1, 0])), 256, 257, "is 65792"),
+        (lambda v: op.Add(q(*v), stored()), [1], [], "run-time tensor of rank 0"),
         (stepping, 2, 3, "stride along axis 3 is 2"),
     ],
     "ethos-u85": [

@@ -202,6 +202,14 @@ def _zero_points(centred: str, spare_results: bool = False) -> Constraint:
     return constraint
 
 
+def _no_scalars(n: Node) -> str | None:
+    """Vela takes an empty shape for a missing one."""
+    computed = [x for x in c.feature_maps(n) if not c.is_constant(x)]
+    if any(x.type.rank == 0 and x.type.dtype is not DType.RESOURCE for x in computed):
+        return "it has a run-time tensor of rank 0; only constants may be scalars"
+    return None
+
+
 def _types_u85(n: Node) -> str | None:
     found = [x for x in c.feature_maps(n) if x.type.dtype is not DType.RESOURCE]
     return c.wrong_dtypes(found, c.dtype_list("i8 u8 i16 i32 i64 bool"))
@@ -239,6 +247,7 @@ _BOTH: Operators = {
     op.UnidirectionalSequenceLstm: [_plain_lstm],
 }  # fmt: skip
 _EVERYWHERE = [
+    _no_scalars,
     c.static_past_batch,
     c.per_tensor,
     c.plain_weights,
