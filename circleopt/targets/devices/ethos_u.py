@@ -251,7 +251,7 @@ _EVERYWHERE = [
     c.static_past_batch,
     c.per_tensor,
     c.plain_weights,
-    c.constant(*c.SETTINGS),
+    c.constant("axes", "axis", "begin", "end", "paddings", "perm", "size", "sizes", "strides"),
 ]
 _WEIGHTED = (op.FullyConnected, *_CONVOLUTIONS)
 
@@ -277,7 +277,7 @@ _U85: Operators = {
     _WEIGHTED: [_weights(48, 127 << 24)],
     op.Gather: [_gather],
     op.Resize: [_resize_u85, c.one_alignment],
-    op.ScatterNd: [c.constant("indices"), _scatter],
+    op.ScatterNd: [c.constant("indices", "shape"), _scatter],
     op.Transpose: [c.max_rank(8)],
     op.TransposeConv: [_transposed_size],
 }
