@@ -22,6 +22,8 @@ from circleopt.types.blob import map_file
 
 Path: TypeAlias = str | os.PathLike[str]
 
+_TELLING_BYTES = 1 << 16
+
 
 def load(
     source: Path | bytes,
@@ -36,7 +38,7 @@ def load(
     can only be imported once their sizes are fixed.
     """
     with _opened(source) as (data, path):
-        format = _recognize(data)
+        format = _recognize(data, path)
         if format == "onnx":
             from circleopt.formats import onnx
 
@@ -58,17 +60,16 @@ def load(
     return module
 
 
-def is_onnx(path: Path) -> bool:
-    """Whether `load` would import this file from ONNX. It does not look into a pipe."""
+def format_of(path: Path) -> Format | Literal["text", "onnx"] | None:
+    """What `load` would take a file for. It does not look into a pipe."""
     if not os.path.isfile(path):
-        return False
+        return None
     with blaming(path), open(path, "rb") as file:
-        start = memoryview(file.read(1024))
-    if identify(start):
-        return False
-    from circleopt.formats import onnx
+        return _recognize(memoryview(file.read(_TELLING_BYTES)), os.fspath(path))
 
-    return onnx.recognizes(start)
+
+def is_onnx(path: Path) -> bool:
+    return format_of(path) == "onnx"
 
 
 def salvage(source: Path | bytes, found: list[Problem], drop_unknown_fields: bool) -> Module:
@@ -90,7 +91,7 @@ def _opened(source: Path | bytes) -> Iterator[tuple[memoryview, str | None]]:
             yield map_file(source), os.fspath(source)
 
 
-def _recognize(data: memoryview) -> Format | Literal["text", "onnx"]:
+def _recognize(data: memoryview, path: str | None) -> Format | Literal["text", "onnx"]:
     if format := identify(data):
         return format
     from circleopt.formats.impostors import unmask
@@ -103,7 +104,7 @@ def _recognize(data: memoryview) -> Format | Literal["text", "onnx"]:
         return "onnx"
     from circleopt.formats import text
 
-    if text.recognizes(data):
+    if text.recognizes(data) or (path and _extension(path) == ".ctxt"):
         return "text"
     if len(data) < 8:
         raise ModelError(f"truncated: {len(data)} bytes are too few for a model")

@@ -93,6 +93,7 @@ def _repeater(interpreter: Any, call: Call) -> Callable[[], object]:
 
 
 def _interpreter(path: str, xnnpack: bool) -> Any:
+    import ml_dtypes  # noqa: F401 (LiteRT hands over bfloat16 only once numpy knows it)
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

@@ -9,7 +9,6 @@ from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from circleopt import files
 from circleopt.errors import ModelError
-from circleopt.formats.flatbuffer.dialect import identify
 from circleopt.graph import Graph
 from circleopt.module import Module, Signature
 from circleopt.nodes import Input, Multinomial, Node, Output, RandomStandardNormal, RandomUniform
@@ -64,21 +63,16 @@ class Model:
             source.gather_graphs()
             self.module = source
             return
-        with files.blaming(source):
-            content = map_file(source)
-        if not identify(content) and _is_onnx(content):
+        if (format := files.format_of(source)) == "onnx":
+            from circleopt.formats.onnx.model import parse
+
+            with files.blaming(source):
+                parse(map_file(source))  # a broken file is bad input, not a model that won't run
+        else:
+            self.module = files.load(source)
+        # A file's own bytes, so that a fault of our reader or writer cannot hide on both sides.
+        if self.module is None or (format == "tflite" and not _unseeded(self.module)):
             self.path = os.path.abspath(source)
-            return
-        self.module = files.load(source)
-        # Its own bytes, so that a fault of our reader or writer cannot hide on both sides.
-        if identify(content) == "tflite" and not _unseeded(self.module):
-            self.path = os.path.abspath(source)
-
-
-def _is_onnx(content: memoryview) -> bool:
-    from circleopt.formats import onnx
-
-    return onnx.recognizes(content)
 
 
 class Stage:

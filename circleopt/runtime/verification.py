@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from circleopt import files
-from circleopt.errors import UsageError
+from circleopt.errors import ModelError, UsageError
+from circleopt.module import Module
+from circleopt.nodes import Quantize, Round
 from circleopt.runtime import noise
 from circleopt.runtime.child import RunError
 from circleopt.runtime.comparison import Difference, compare, rounding_steps
@@ -20,6 +23,11 @@ from circleopt.runtime.trials import Trial, make_trials
 from circleopt.runtime.verdict import OutputCheck, Verdict
 from circleopt.types.dtype import Array
 
+_SIMULATED = (
+    "B answers as a literal import of A does, but the ONNX runtime rounds quantized values "
+    "otherwise, and that adds up from layer to layer; judge the errors above yourself"
+)
+
 
 def verify(a: Source, b: Source, *, data: Data | None = None) -> Verdict:
     """Run two models, given as modules or paths, and say whether B answers as A does.
@@ -27,7 +35,19 @@ def verify(a: Source, b: Source, *, data: Data | None = None) -> Verdict:
     `data` is an .npz file, or arrays by input name, to use in place of seeded inputs.
     """
     with Stage() as stage:
-        return Reference(stage, a, data).check(b)
+        reference = Reference(stage, a, data)
+        verdict = reference.check(b)
+        if verdict.status == "different" and verdict.outputs and not reference.model.module:
+            with suppress(ModelError):
+                literal = files.load(str(a))
+                if _is_quantized(literal) and Reference(stage, literal, data).check(b).ok:
+                    return verdict._replace(status="unverified", reason=_SIMULATED)
+        return verdict
+
+
+def _is_quantized(module: Module) -> bool:
+    nodes = (node for graph in module.graphs for node in graph.nodes)
+    return any(isinstance(node, Quantize | Round) for node in nodes)
 
 
 class _Step(NamedTuple):

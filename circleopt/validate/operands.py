@@ -39,7 +39,7 @@ def operator_faults(node: Node) -> Iterator[Fault]:
         if operand is not None and operand.type.dtype is not DType.NONE:
             unread = isinstance(node, op.Reshape) and node.new_shape is not None
             if not operand.type.dtype.is_integer and not unread:
-                yield wrong("index type", f"its {name} is {operand.type}, but must hold integers")
+                yield wrong("index type", f"its {name} must hold integers, not {operand.type}")
     if (table := node.extras.get("options", {}).get("table")) not in (None, node.options_table):
         yield odd(f"it has {table}, which runtimes ignore")
     if (version := node.extras.get("version", 1)) < 1:
@@ -205,6 +205,8 @@ def _calling(inputs: Sequence[Node], callee: Graph) -> Iterator[Fault]:
 @_rule(op.If)
 def _if(n: op.If) -> Iterator[Fault]:
     yield from _boolean("condition", n.condition.type)
+    if isinstance(count := n.condition.type.element_count, int) and count != 1:
+        yield fatal(f"its condition is {n.condition.type}, but must be one value")
     for branch in n.subgraphs:
         yield from _calling(n.inputs, branch)
     then, otherwise = (branch.type.outputs for branch in (n.then_subgraph, n.else_subgraph))

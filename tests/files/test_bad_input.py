@@ -281,3 +281,15 @@ def test_mutated_files_give_a_model_or_an_error():
     tally, failures = fuzz_files.fuzz(fuzz_files.own_models(), range(600))
     assert failures == []
     assert min(tally["optimized"], tally["refused"]) > 100
+
+
+def test_text_that_starts_wrongly_is_shown_where(tmp_path):
+    (path := tmp_path / "model.CTXT").write_text("# mine\ndef @main(%x: f32[2]) { %x }")
+    assert "model.CTXT:1:1: unexpected character '#'" in cli("check", path)[2]
+
+
+@pytest.mark.parametrize("command", ["verify", "bench"])
+def test_commands_that_run_models_refuse_the_same_files(command, source, tmp_path):
+    (cut := tmp_path / "cut.onnx").write_bytes(b"\x08\x08\x3a\x7f")
+    assert_refused([command, source, cut], cut, "truncated")
+    assert_refused([command, source, os.devnull], os.devnull, "a device")

@@ -102,7 +102,7 @@ FAULTS = {
     f"{ADD}: input 1 is left out": lambda d: operator(d, 1, inputs=[2, -1]),
     f"{RELU}: it has 2 outputs": lambda d: operator(d, 2, outputs=[5, d.tensor("more", [1])]),
     f"{ADD}: its operands' types differ: f32 and i32": lambda d: change(d["c"], type=2),
-    f"{TRANSPOSE}: its perm is f32[3], but must hold": lambda d: change(d["perm"], type=0),
+    f"{TRANSPOSE}: its perm must hold integers, not f32[3]": lambda d: change(d["perm"], type=0),
     f"{TRANSPOSE}: its perm is i64[3]": lambda d: operator(
         d, 0, inputs=[0, d.const("wide", [0, 2, 1], "i64")]
     ),

@@ -321,3 +321,18 @@ def test_reference_evaluator_stands_in_for_onnxruntime(onnx_file, monkeypatch):
 def test_real_model_keeps_its_interface_and_answers(path, tmp_path):
     status, note = check_model(path, tmp_path, stage)
     assert status == "same", note
+
+
+def test_quantized_onnx_that_only_rounds_otherwise_is_unverified(tmp_path, monkeypatch):
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[64] x) => (float[64] y)
+    <float s = {0.1}, int8 z = {0}> { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "q.onnx")
+    literal, run = circleopt.load(path), staging.Stage.run
+
+    def drifting(self, model, calls):
+        return [[y + np.float32(0 if model.module else 0.3)] for (y,) in run(self, model, calls)]
+
+    monkeypatch.setattr(staging.Stage, "run", drifting)
+    verdict = circleopt.verify(path, literal)
+    assert (verdict.status, "literal import" in verdict.reason) == ("unverified", True)
+    assert circleopt.verify(path, of(op.Neg, 64)).status == "different"

@@ -12,7 +12,9 @@ from circleopt.nodes import Node
 from circleopt.nodes.base import OPERATORS
 from circleopt.shape_infer import inferred_types
 from circleopt.shape_infer.contents import content_of
-from circleopt.types import DType, Type
+from circleopt.types import DType
+from circleopt.validate.faults import Gravity
+from circleopt.validate.operands import operator_faults
 
 _CLASSES: tuple[type[Node], ...] = (
     *OPERATORS.values(),
@@ -59,8 +61,11 @@ def settle(node: Node, shaped: Sequence[bool]) -> None:
     `shaped` tells for each result whether its shape is declared. A declaration stands as it is,
     even where inference knows more, so that a printed model comes back the same.
     """
-    _check_dtypes(node)
     try:
+        for fault in operator_faults(node):
+            # Runtimes resize a function for its arguments, but a writer of text means its types.
+            if fault.gravity is Gravity.FATAL or isinstance(node, op.StablehloComposite):
+                raise ShapeError(fault.reason)
         types = inferred_types(node) or [result.type for result in node.results]
         for result, inferred, has_shape in zip(node.results, types, shaped, strict=True):
             declared = result.type
@@ -78,30 +83,3 @@ def settle(node: Node, shaped: Sequence[bool]) -> None:
         raise
     except (CircleOptError, ArithmeticError, LookupError, ValueError) as error:
         raise ShapeError(f"its operands do not suit it ({error})") from None
-
-
-def _check_dtypes(node: Node) -> None:
-    """Shape rules go by the first operand, and take the others' dtypes on trust."""
-    match node:
-        case op.Binary() | op.AddN() | op.Concatenation() | op.Pack():
-            _alike([x.type for x in node.operands if x])
-        case op.Select() | op.SelectV2():
-            _alike([node.x.type, node.y.type])
-        case op.Calling():
-            for callee in node.subgraphs:
-                for given, taken in zip(getattr(node, "inputs", ()), callee.inputs, strict=False):
-                    _alike([given.type, taken.type])
-    if isinstance(node, op.If):
-        branches = (graph.type.outputs for graph in node.subgraphs)
-        for results in zip(*branches, strict=False):
-            _alike(results)
-        if node.condition.type.dtype is not DType.BOOL or (
-            isinstance(count := node.condition.type.element_count, int) and count != 1
-        ):
-            raise ShapeError(f"the condition must be one bool, not {node.condition.type}")
-
-
-def _alike(types: Sequence[Type]) -> None:
-    for other in types[1:]:
-        if other.dtype is not types[0].dtype:
-            raise ShapeError(f"{types[0]} and {other} differ in dtype")
