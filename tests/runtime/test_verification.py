@@ -325,7 +325,8 @@ def test_real_model_keeps_its_interface_and_answers(path, tmp_path):
 
 def test_quantized_onnx_that_only_rounds_otherwise_is_unverified(tmp_path, monkeypatch):
     text = """<ir_version: 8, opset_import: ["" : 17]> g (float[64] x) => (float[64] y)
-    <float s = {0.1}, int8 z = {0}> { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"""
+    <float s = {0.1}, int8 z = {0}>
+    { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "q.onnx")
     literal, run = circleopt.load(path), staging.Stage.run
 
