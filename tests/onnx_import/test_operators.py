@@ -12,7 +12,7 @@ from tests.onnx_import.support import (
     model_of,
     one_node,
 )
-from tests.support import op_counts, run
+from tests.support import op_counts, run, to_bytes
 
 END = np.iinfo(np.int64).max
 INTS = {
@@ -125,6 +125,30 @@ def test_sizes_stay_known_by_name_and_are_worked_out_in_int32():
     module = assert_matches(model, {"N": 2, "T": 3})
     assert str(module.main.outputs[0].type) == "f32[N, 2*T, 2]"
     assert "Cast" not in op_counts(module)
+
+
+def test_pads_that_pytorch_reorders_as_a_matrix_stay_known():
+    model = model_of(
+        """(float[T,4] x) => (float[] y) {
+            t = Shape<end=1>(x) listed = Concat<axis=0>(zero, one, t, zero)
+            pairs = Reshape(listed, square) flipped = Slice(pairs, last, start, zero, last)
+            sides = Transpose(flipped) pads = Reshape(sides, last) y = Pad(x, pads)
+        }""",
+        **INTS,
+        square=[-1, 2],
+    )
+    module = assert_matches(model, {"T": 3})
+    assert str(module.main.outputs[0].type) == "f32[2*T, 5]"
+    assert not {"Transpose", "StridedSlice", "Maximum"} & op_counts(module).keys()
+
+
+def test_weights_that_layers_share_are_stored_once():
+    text = """(float[2,64] x) => (float[] y) {
+        a = MatMul(x, w) b = Tanh(a) c = MatMul(b, w) d = Tanh(c) y = MatMul(d, w)
+    }"""
+    model = model_of(text, w=floats(64, 64) / 8)
+    for module in load(model), assert_matches(model):
+        assert len(to_bytes(module)) < 1.2 * 64 * 64 * 4
 
 
 def test_int64_division_is_exact():
@@ -251,6 +275,20 @@ def test_random_numbers_have_the_distribution_asked_for():
         module = load(one_node("RandomNormalLike", ["N", 100], mean=3.0, scale=0.5, seed=1.0))
     (drawn,) = run(module, [floats(100, 100)])
     assert (drawn.mean(), drawn.std()) == pytest.approx((3, 0.5), abs=0.03)
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize("lowest", [0.5, 9])
+def test_non_max_suppression_breaks_ties_as_onnx_does(centred, lowest):
+    model = model_of(
+        f"""(float[2,N,4] boxes, float[2,3,N] scores) => (int64[] y) {{
+            y = NonMaxSuppression<center_point_box={centred}>(boxes, scores, end, overlap, lowest)
+        }}""",
+        **INTS,
+        overlap=np.float32([0.25]),
+        lowest=np.float32([lowest]),
+    )
+    assert_matches(model, [abs(floats(2, 40, 4) * 3).round() + 1, floats(2, 3, 40).round()])
 
 
 def test_repeated_scatter_indices_are_not_summed():

@@ -109,6 +109,12 @@ def test_resize_to_the_size_of_another_input(mode, grid):
     assert_matches(model, dict(N=1, H=3, W=4, A=7, B=9), dict(N=2, H=5, W=4, A=1, B=3))  # noqa: C408
 
 
+def test_col2im_where_no_window_reaches_the_last_row():
+    sizes = np.array([7, 6]), np.array([2, 3])
+    attributes = {"strides": [2, 1], "dilations": [1, 2], "pads": [0, 1, 0, 2]}
+    assert_matches(one_node("Col2Im", ["N", 12, 15], 20, *sizes, **attributes), {"N": 2})
+
+
 def test_kernels_do_the_padding_and_the_groups_where_they_can():
     model = one_node("Conv", ["N", 4, "H", "W"], 20, floats(8, 1, 3, 3), group=4, pads=[1] * 4)
     module = load(model)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from functools import reduce
 from typing import Any, TypeAlias
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _FOLDS_UP_TO = 16 << 20  # bytes of operands; what is larger is left to the pass
 _GROWS_UP_TO = 64 << 10
 _SMALL = 1 << 24  # a number that may take part in the arithmetic of sizes
 
+_SHUFFLING = (op.Transpose, op.Slice, op.StridedSlice)
 _WIDER = {
     **dict.fromkeys((BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.UINT16), I32),
     **dict.fromkeys(OTHER_FLOATS, F32),
@@ -65,6 +67,7 @@ _UNCLAMPED: dict[type, Callable[..., Any]] = {
 
 _sizes: WeakSet[Node] = WeakSet()
 _nominal: WeakSet[Node] = WeakSet()
+_derived: WeakValueDictionary[Hashable, Const] = WeakValueDictionary()
 
 
 def is_size(x: Node) -> bool:
@@ -85,6 +88,8 @@ def make_all(node: Node) -> list[Node]:
         return folded
     data = _data(node)
     on_sizes = _on_sizes(node)
+    if on_sizes and isinstance(node, _SHUFFLING) and (gathered := _gathered(node)):
+        return [gathered]
     if data is not None and not data.type.quantization:
         dtype = data.type.dtype
         taken = next(_TAKEN[cls] for cls in node.__class__.__mro__ if cls in _TAKEN)
@@ -119,6 +124,18 @@ def _on_sizes(node: Node) -> bool:
     if grows and any(x.type.static_shape is None for x in data):
         return False  # over a range of positions, as in a hash, these may need all 64 bits
     return all(is_size(x) or small(x) for x in data)
+
+
+def _gathered(node: op.Transpose | op.Slice | op.StridedSlice) -> Node | None:
+    """Inference follows sizes only through vectors, but PyTorch reorders pads as a matrix."""
+    x, shape = node.x, node.x.type.static_shape or ()
+    arrays = [each.array for each in node.operands[1:] if isinstance(each, Const)]
+    if not x.content or len(shape) < 2 or len(arrays) + 1 < len(node.operands):
+        return None
+    numbers = np.arange(math.prod(shape), dtype=x.type.dtype.numpy).reshape(shape)
+    (places,) = evaluate(node, [numbers, *arrays]) or [None]
+    flat = make(op.Reshape(x, op.i32([-1])))
+    return None if places is None else make(op.Gather(flat, constant(places, I32)))
 
 
 def _computed_as(node: Node, dtype: DType, other: DType) -> list[Node]:
@@ -158,6 +175,12 @@ def constant(values: Any, dtype: DType) -> Const:
     return Const(np.array(values, dtype.numpy), type=Type(dtype))
 
 
+def derived(x: Const, type: Type, how: Hashable, compute: Callable[[], Any]) -> Const:
+    """A constant that is worked out from `x` when it is read. Weights that layers share stay so."""
+    first = _derived.setdefault((x.data, x.type, type, how), fresh := Const.computed(type, compute))
+    return fresh if first is fresh else Const(first.data, type=type)
+
+
 def cast(x: Node, dtype: DType) -> Node:
     """The stored values of `x` as another dtype."""
     before = x.type.dtype
@@ -170,7 +193,7 @@ def cast(x: Node, dtype: DType) -> Node:
     if isinstance(x, Const) and dtype in CASTABLE:
         if (before, dtype) == (DType.FLOAT16, F32) and x.data.size > _GROWS_UP_TO // 16:
             return make(op.Dequantize(x))
-        return Const.computed(Type(dtype, x.shape), lambda: _converted(x, dtype))
+        return derived(x, Type(dtype, x.shape), "cast", lambda: _converted(x, dtype))
     if not CASTABLE.issuperset((before, dtype)):
         raise ModelError(f"LiteRT cannot cast {before.name.lower()} to {dtype.name.lower()}")
     return make(op.Cast(x, in_data_type=before, out_data_type=dtype, type=Type(dtype)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.formats.onnx.build import make, make_all, number
+from circleopt.formats.onnx.build import derived, make, make_all, number
 from circleopt.nodes import Act, Const, Node
 from circleopt.types import DType, Quantization, Type
 from circleopt.types.dtype import Array
@@ -67,7 +67,7 @@ def _shifted(type: Type, dtype: DType) -> Type:
 
 def _shifted_constant(x: Const, type: Type) -> Const:
     by = 128 * ((type.dtype is U8) - (x.type.dtype is U8))
-    return Const.computed(type, lambda: x.array.astype(np.int16) + by)
+    return derived(x, type, "shift", lambda: x.array.astype(np.int16) + by)
 
 
 def _quantization(type: Type) -> Quantization:

@@ -17,6 +17,7 @@ from circleopt.formats.onnx.build import (
     cast,
     clip,
     constant,
+    derived,
     equal,
     floor_mod,
     make,
@@ -87,14 +88,16 @@ def _element(x: Node, index: int) -> Node:
                     if index < (length := static(shape(x)[0])):
                         break
                     index -= length
-            case op.View(source) if source.type.rank == 0:
+            case op.View(source) if source.type.rank in (0, 1) or isinstance(
+                source, op.View | op.Gather
+            ):
                 x = source
             case op.Slice(source, Const(ints=[start])) if source.type.static_shape:
                 x, index = source, index + start
             case op.Gather(source, Const(ints=[*places])) if source.type.rank == 1:
                 x, index = source, places[index]
             case _:
-                return x if x.type.rank == 0 else gather(x, i32(index))
+                return x if x.type.rank == 0 else gather(reshape(x, [-1]), i32(index))
 
 
 def measures(size: Size, x: Node, axis: int) -> bool:
@@ -216,7 +219,7 @@ def transpose(x: Node, perm: Iterable[int]) -> Node:
         type, wide = stored.type.permuted(order), [i for i in order if stored.shape[i] != 1]
         if wide == sorted(wide):
             return _dequantized_like(x, stored.with_fields(type=type))
-        moved = Const.computed(type, lambda: stored.array.transpose(order), stored.name)
+        moved = derived(stored, type, tuple(order), lambda: stored.array.transpose(order))
         return _dequantized_like(x, moved)
     return make(op.Transpose(x, i32(order)))
 

@@ -3,6 +3,7 @@
 from circleopt.formats.onnx.lowerings import (  # noqa: F401
     activations,
     arithmetic,
+    boxes,
     control,
     convolutions,
     indexing,

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from circleopt import nodes as op
 from circleopt.errors import ModelError
@@ -23,6 +26,7 @@ from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, Padding, i32
 
 _MAX_SPLIT_GROUPS = 4096
+_MAX_BLOCK = 4096  # elements
 
 
 def kernel_of(n: Call, weights: Node) -> list[int]:
@@ -121,6 +125,23 @@ def conv_transpose(n: Call) -> Node:
     if n["group"] != 1:
         return m.channels_first(_as_convolution(x, weights, n.operand("B"), windows, n["group"]))
     return m.channels_first(_transposed(x, weights, n.operand("B"), windows))
+
+
+@lowers("Col2Im")
+def columns_to_image(n: Call) -> Node:
+    """Each column is added back to its window, by a filter that only puts elements in place."""
+    kernel, image = n.numbers("block_shape") or [], n.numbers("image_shape") or []
+    windows, counts, area = declared_windows(n, kernel, len(kernel)), [], math.prod(kernel)
+    if len(kernel) > 3 or area > _MAX_BLOCK:
+        raise ModelError(f"blocks of {kernel} are too large")
+    for axis, (window, size) in enumerate(zip(windows, image, strict=True)):
+        before, after = window.known_margins(None)
+        steps, unreached = divmod(before + size + after - window.span, window.stride)
+        windows[axis] = window._replace(margins=(before, after - unreached))
+        counts.append(steps + 1)
+    x = m.channels_last(m.reshape(n.x, [-1, area, *counts]))
+    x = _transposed(x, b.constant(np.eye(area).reshape(area, 1, *kernel), b.F32), None, windows)
+    return m.reshape(x, [m.sizes_of(n.x)[0], m.static(m.shape(n.x)[1]) // area, *image])
 
 
 def _transposed(x: Node, weights: Node, bias: Node | None, windows: Sequence[Window]) -> Node:

@@ -10,6 +10,7 @@ from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import BOOL, I32, make, make_all
 from circleopt.formats.onnx.moves import Size
+from circleopt.formats.onnx.signs import never_negative
 from circleopt.formats.onnx.table import Call, Value, lowers
 from circleopt.formats.onnx.tensors import MAX_SIZE
 from circleopt.nodes import Node, i32
@@ -150,7 +151,9 @@ def pad(n: Call) -> Node:
 
 
 def _positive(amount: Size) -> Size:
-    return max(amount, 0) if isinstance(amount, int) else b.maximum(amount, 0)
+    if isinstance(amount, int):
+        return max(amount, 0)
+    return amount if never_negative(amount) else b.maximum(amount, 0)
 
 
 def _mirrors(size: dim.Dim, margins: tuple[Size, Size]) -> bool:
@@ -161,7 +164,8 @@ def _mirrors(size: dim.Dim, margins: tuple[Size, Size]) -> bool:
 def _cropped(x: Node, amounts: dict[int, tuple[Size, Size]]) -> Node:
     """`x` less the amounts that are negative."""
     cuts: dict[int, slice] = {}
-    for axis, (before, after) in amounts.items():
+    for axis, pair in amounts.items():
+        before, after = (0 if never_negative(m.scalar(amount)) else amount for amount in pair)
         start = _positive(-before if isinstance(before, int) else b.neg(before))
         if isinstance(after, int):
             cuts[axis] = slice(start, min(after, 0) or None)

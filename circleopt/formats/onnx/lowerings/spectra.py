@@ -23,7 +23,7 @@ def _matrix(length: int, inputs: int, outputs: int, parts: int) -> Array:
     if not 0 < length <= MAX_LENGTH or parts not in (1, 2):
         raise ModelError(f"it takes 1 to {MAX_LENGTH} numbers of 1 or 2 parts, not {length}")
     angles = np.outer(np.arange(outputs), np.arange(inputs)) % length * (2 * np.pi / length)
-    cos, sin = np.cos(angles).round(12), np.sin(angles).round(12)  # zeros are to be exact
+    cos, sin = np.cos(angles), np.sin(angles)
     return np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 3, 1)[..., :parts]
 
 

@@ -53,9 +53,9 @@ def dilations(windows: Sequence[Window]) -> dict[str, Any]:
     return {f"dilation_{c}_factor": w.dilation for c, w in zip("whd", windows[::-1], strict=False)}
 
 
-def declared_windows(n: Call, kernel: Sequence[int]) -> list[Window]:
-    """With the margins of `pads`, whatever `auto_pad` says."""
-    count = m.rank(n.x) - 2
+def declared_windows(n: Call, kernel: Sequence[int], count: int | None = None) -> list[Window]:
+    """For so many axes, with the margins of `pads`, whatever `auto_pad` says."""
+    count = count or m.rank(n.x) - 2
     steps, gaps = n["strides"] or [1] * count, n["dilations"] or [1] * count
     pads = n["pads"] or [0] * 2 * count
     if not len(kernel) == len(steps) == len(gaps) == len(pads) / 2 == count > 0:

@@ -1,0 +1,50 @@
+"""NonMaxSuppression: LiteRT's kernel, once for each image and class."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.errors import ModelError
+from circleopt.formats.onnx import build as b
+from circleopt.formats.onnx import moves as m
+from circleopt.formats.onnx.build import F32, I64, cast, make, make_all
+from circleopt.formats.onnx.table import Call, lowers
+from circleopt.nodes import Node, i32
+
+MAX_KERNELS = 1024
+
+
+@lowers("NonMaxSuppression")
+def non_max_suppression(n: Call) -> Node:
+    boxes, (images, classes) = n.x, map(m.static, m.shape(n.y)[:2])
+    (overlap,) = n.numbers("iou_threshold") or [0]
+    if not 0 < images * classes <= MAX_KERNELS or not 0 <= overlap < 1:
+        raise ModelError(f"it takes up to {MAX_KERNELS} images and classes, and an IoU below 1")
+    if n["center_point_box"]:
+        centres, extents = make_all(op.Split(i32(2), boxes, num_splits=2))
+        reach = b.mul(extents, 0.5)
+        boxes = m.concat([b.sub(centres, reach), b.add(centres, reach)], 2)
+    count = m.sizes_of(n.y)[2]
+    most = m.as_int32(m.reshape(n.operand("max_output_boxes_per_class") or i32(0), []))
+    most = b.clip(most, 0, count)
+    # The kernel suppresses at the threshold, where ONNX does only above it.
+    threshold = b.constant(max(np.nextafter(np.float32(overlap), np.float32(1)), 1e-30), F32)
+    # It also takes equal scores in any order, so it is given sorted boxes and their ranks.
+    scores, order = make_all(op.TopKV2(n.y, m.scalar(count)))
+    ranks = b.sub(cast(m.scalar(count), F32), cast(m.iota(count), F32))
+    lowest = n.operand("score_threshold")
+    passes = b.greater(scores, m.reshape(lowest, [])) if lowest else b.equal(scores, scores)
+    ranks = m.flatten(b.select(passes, ranks, 0), 2)
+    order, rows = m.flatten(order, 2), []
+    for row, (image, kind) in enumerate(itertools.product(range(images), range(classes))):
+        numbers = m.gather(order, i32(row))
+        candidates = m.gather(m.gather(boxes, i32(image)), numbers), m.gather(ranks, i32(row))
+        kept, length = make_all(
+            op.NonMaxSuppressionV4(*candidates, most, threshold, b.constant(0.5, F32))
+        )
+        chosen = m.gather(numbers, make(op.Slice(kept, i32([0]), m.vector([length]))))
+        rows.append(b.add(b.mul(m.unsqueeze(chosen, [1]), i32([0, 0, 1])), i32([image, kind, 0])))
+    return cast(m.concat(rows, 0), I64)
