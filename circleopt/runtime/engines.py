@@ -25,9 +25,9 @@ class Call(NamedTuple):
     output_names: Sequence[str] = ()
 
 
-def run_litert(path: str, calls: Sequence[Call]) -> list[list[Array]]:
+def run_litert(path: str, calls: Sequence[Call], unshared: bool = False) -> list[list[Array]]:
     """The outputs of each call, made in a row on one interpreter, so that state carries over."""
-    interpreter = _interpreter(path, xnnpack=False)
+    interpreter = _interpreter(path, xnnpack=False, experimental_preserve_all_tensors=unshared)
     return [_invoke(interpreter, call) for call in calls]
 
 
@@ -92,12 +92,12 @@ def _repeater(interpreter: Any, call: Call) -> Callable[[], object]:
     return lambda: runner(**feed)
 
 
-def _interpreter(path: str, xnnpack: bool) -> Any:
+def _interpreter(path: str, xnnpack: bool, **options: bool) -> Any:
     import ml_dtypes  # noqa: F401 (LiteRT hands over bfloat16 only once numpy knows it)
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return Interpreter(path, experimental_op_resolver_type=kernels, num_threads=1)
+    return Interpreter(path, experimental_op_resolver_type=kernels, num_threads=1, **options)
 
 
 def _invoke(interpreter: Any, call: Call) -> list[Array]:

@@ -59,6 +59,8 @@ class Model:
     def __init__(self, source: Source) -> None:
         self.module: Module | None = None
         self.path: str | None = None
+        self.unshared = False
+        """Whether to give each tensor memory of its own, which a large model may not have."""
         if isinstance(source, Module):
             source.gather_graphs()
             self.module = source
@@ -102,8 +104,9 @@ class Stage:
             model.path = None
 
     def run(self, model: Model, calls: Sequence[Call]) -> list[list[Array]]:
-        engine = engines.run_litert if model.module else engines.run_onnx
-        return self.call([model], engine, self.path(model), calls)
+        if model.module is None:
+            return self.call([model], engines.run_onnx, self.path(model), calls)
+        return self.call([model], engines.run_litert, self.path(model), calls, model.unshared)
 
     def call(
         self,

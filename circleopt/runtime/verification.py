@@ -27,6 +27,10 @@ _SIMULATED = (
     "B answers as a literal import of A does, but the ONNX runtime rounds quantized values "
     "otherwise, and that adds up from layer to layer; judge the errors above yourself"
 )
+_OVERWRITTEN = (
+    "LiteRT overwrites a tensor of A that is still needed, and so answers wrongly; "
+    "B was compared with what A gives when no tensors share memory"
+)
 
 
 def verify(a: Source, b: Source, *, data: Data | None = None) -> Verdict:
@@ -83,6 +87,8 @@ class Reference:
             except RunError as error:
                 return Verdict("unverified", f"{_runtime(self.model)} cannot run A: {error}")
             verdict = _Replay(self, other, twins).verdict()
+            if verdict.status == "different" and self._correct_for_sharing():
+                verdict = _Replay(self, other, twins).verdict()
         except RunError as error:
             return Verdict("unverified", f"{_runtime(other)} cannot run B: {error}")
         except UnlikeError as error:
@@ -96,6 +102,27 @@ class Reference:
         """These calls, made anew in a row."""
         outputs = self.stage.run(self.model, [step.entry.call(step.inputs) for step in steps])
         return [step._replace(outputs=new) for step, new in zip(steps, outputs, strict=True)]
+
+    def _correct_for_sharing(self) -> bool:
+        """Ask A again with no tensor sharing memory, and say whether its answers change.
+
+        LiteRT can overwrite, through a Reshape, a tensor that is still to be read.
+        """
+        if self.model.module is None or self.model.unshared:
+            return False
+        self.model.unshared = True
+        with suppress(RunError):
+            sessions = list(map(self.answered, self.sessions))
+            old, new = (
+                [x for steps in side for step in steps for x in step.outputs]
+                for side in (self.sessions, sessions)
+            )
+            if any(compare(*pair).fault for pair in zip(old, new, strict=True)):
+                self.sessions = sessions
+                self._warnings.append(_OVERWRITTEN)
+                return True
+        self.model.unshared = False
+        return False
 
     def _record(self, twins: dict[str | None, Entry]) -> list[list[_Step]]:
         samples = [samples_for(entry, self.own_data or {}) for entry in self._entries]

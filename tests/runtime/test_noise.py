@@ -88,3 +88,11 @@ def test_deep_network_far_outside_its_range(path):
     scores = graph.outputs[1].x
     graph.replace_all_uses(scores, circleopt.shape_infer.typed(op.Add(scores, Const(2e-4))))
     assert verify(path, module).status == "different"
+
+
+def test_model_that_litert_gets_wrong_is_held_to_what_it_means():
+    body = "%a = sin(%x) * 2.0; maximum(reshape(sin(reshape({}, [4]) - 9.0), [2, 2]), %a)"
+    overwriting, sound = (parsed(body.format(a), "%x: f32[2, 2]") for a in ("%a", "sin(%x) * 2.0"))
+    verdict = verify(overwriting, sound)
+    assert (verdict.ok, "overwrites" in verdict.warnings[0]) == (True, True)
+    assert verify(sound, overwriting).status == "different"

@@ -228,3 +228,10 @@ def test_nothing_recurses_over_statements_operands_or_functions():
     assert_structural_equal(parse(to_text(module)), module)
     calls = "".join(f"def @f{i}(%x: f32) {{ @f{i + 1}(%x) }}\n" for i in range(count))
     assert len(parse(f"{calls}def @f{count}(%x: f32) {{ %x }}").graphs) == count + 1
+
+
+def test_list_takes_the_dtype_of_a_suffix():
+    text = "def @main() { %a = 1i64; ([[1i64, 2], [3, -4i64]], pack([%a, %a])) }"
+    matrix, packed = (output.x for output in circleopt.parse(text).main.outputs)
+    assert (str(matrix.type), matrix.array.tolist()) == ("i64[2, 2]", [[1, 2], [3, -4]])
+    assert len(packed.xs) == 2

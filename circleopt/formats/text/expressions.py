@@ -39,6 +39,7 @@ class Expressions(Builder):
         super().__init__(literals, scope)
         self.callee = callee
         self.statement_depth = self.tokens.depth
+        self._spelled: dict[Node, Literal] = {}  # the constants that a suffix gave their dtype
 
     def branches(self, condition: Value, token: int) -> Call:
         raise NotImplementedError
@@ -66,13 +67,19 @@ class Expressions(Builder):
         minuses = self.literals.signs()
         if found := self.literals.number():
             literal = Literal(numbers.negated(found[0]) if minuses % 2 else found[0], start)
-            return self.constant(literal, Type(found[1])) if found[1] else literal
+            return self._with_dtype(literal, found[1])
         value = self._primary()
         while tokens.kind == "field":
             value = self._field(self.made(value))
         for _ in range(minuses):
             value = Call(op.Neg, start, self.made(value))
         return value
+
+    def _with_dtype(self, literal: Literal, dtype: DType | None) -> Value:
+        if dtype is None:
+            return literal
+        self._spelled[constant := self.constant(literal, Type(dtype))] = literal
+        return constant
 
     def _field(self, value: Value) -> Value:
         tokens = self.tokens
@@ -132,9 +139,23 @@ class Expressions(Builder):
             items.append(value if alone else self.made(value))
         if closing == ")" and len(items) == 1 and tokens.peek(-2) != ",":
             return items[0]
-        if closing == "]" and all(isinstance(item, Literal) for item in items):
-            return Literal([item.value for item in items if isinstance(item, Literal)], start)
-        return tuple(items)
+        return self._list(items, start) if closing == "]" else tuple(items)
+
+    def _list(self, items: list[Value], token: int) -> Value:
+        """Literals make one constant, with the dtype that any of them names; else it is a tuple."""
+        values, dtypes = [], set()
+        for item in items:
+            if isinstance(item, Const) and item in self._spelled and item not in self.scope.labels:
+                dtypes.add(item.type.dtype)
+                item = self._spelled[item]
+            if not isinstance(item, Literal):
+                return tuple(items)
+            values.append(item.value)
+        if len(dtypes) > 1:
+            raise self.tokens.error(
+                f"type mismatch: {' and '.join(sorted(dtypes))} in a list", token
+            )
+        return self._with_dtype(Literal(values, token), next(iter(dtypes), None))
 
     def _call(self) -> Call:
         tokens, start = self.tokens, self.tokens.at
