@@ -19,14 +19,14 @@ MAX_KERNELS = 1024
 
 @lowers("NonMaxSuppression")
 def non_max_suppression(n: Call) -> Node:
-    boxes, (images, classes) = n.x, map(m.static, m.shape(n.y)[:2])
+    images, classes = map(m.static, m.shape(n.y)[:2])
     (overlap,) = n.numbers("iou_threshold") or [0]
     if not 0 < images * classes <= MAX_KERNELS or not 0 <= overlap < 1:
         raise ModelError(f"it takes up to {MAX_KERNELS} images and classes, and an IoU below 1")
+    first, second = make_all(op.Split(i32(2), n.x, num_splits=2))
     if n["center_point_box"]:
-        centres, extents = make_all(op.Split(i32(2), boxes, num_splits=2))
-        reach = b.mul(extents, 0.5)
-        boxes = m.concat([b.sub(centres, reach), b.add(centres, reach)], 2)
+        first, second = b.sub(first, reach := b.mul(second, 0.5)), b.add(first, reach)
+    boxes = m.concat([b.minimum(first, second), b.maximum(first, second)], 2)
     count = m.sizes_of(n.y)[2]
     most = m.as_int32(m.reshape(n.operand("max_output_boxes_per_class") or i32(0), []))
     most = b.clip(most, 0, count)
