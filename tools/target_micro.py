@@ -41,6 +41,9 @@ def main(paths: list[Path]) -> None:
     for path in paths:
         module = circleopt.load(path)
         circleopt.convert(module, "tflite")
+        if any(node.type.shape is None for node in module.main.inputs):
+            print(f"{path.name}: an input's rank is unknown")
+            continue
         inputs = inputs_for(path, module)
         try:
             expected = run(module, inputs)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from circleopt.formats.flatbuffer.versions import required_version
-from circleopt.graph import Graph
+from circleopt.graph import Graph, reachable_graphs
 from circleopt.kernels import runs
 from circleopt.nodes import Effect, Foreign, Node, Out, View
 from circleopt.nodes.base import unattached
@@ -25,6 +25,7 @@ from circleopt.targets.equivalents import equivalents
 from circleopt.targets.narrowing import narrow_int64
 from circleopt.targets.ranks import at_other_ranks
 from circleopt.targets.target import Target, faults
+from circleopt.targets.unpacking import unpack_constants
 
 _DEPTH = 3  # how often an equivalent's own operators may be replaced in turn
 _PATTERN_REACH = 32  # operators
@@ -32,14 +33,20 @@ _PATTERN_REACH = 32  # operators
 Heirs = Sequence[Node]
 
 
+def _with_callees(graph: Graph) -> Iterator[tuple[Graph, Node]]:
+    """A callee's turn comes after its caller's, which may inline it."""
+    homes = (home for home in reachable_graphs([graph]) if not home.protected)
+    return ((home, node) for home in homes for node in home.nodes)
+
+
 @GraphPass
 def set_op_versions(graph: Graph) -> bool:
     """Give each operator the lowest version that covers what it does."""
     changed = False
-    for node in graph.nodes:
+    for home, node in _with_callees(graph):
         known = "version" in node.extras and not isinstance(node, Foreign | Effect)
         if known and node.extras["version"] != (version := required_version(node)):
-            graph.describe(node, extras={**node.extras, "version": version})
+            home.describe(node, extras={**node.extras, "version": version})
             changed = True
     return changed
 
@@ -47,9 +54,9 @@ def set_op_versions(graph: Graph) -> bool:
 @GraphPass
 def inline_buffers(graph: Graph) -> bool:
     """Store constants inside the flatbuffer, the only place where every runtime looks."""
-    outside = [node for node in graph.nodes if "offset" in node.extras]
-    for node in outside:
-        graph.describe(node, extras={k: v for k, v in node.extras.items() if k != "offset"})
+    outside = [(home, node) for home, node in _with_callees(graph) if "offset" in node.extras]
+    for home, node in outside:
+        home.describe(node, extras={k: v for k, v in node.extras.items() if k != "offset"})
     return bool(outside)
 
 
@@ -73,12 +80,8 @@ class Legalizer:
     def around(self, stages: Sequence[Sequence[Pass]]) -> list[list[Pass]]:
         """The stages, with this pass last: what the others remove needs no legalizing."""
         *earlier, final = stages or [[infer_shapes]]
-        storage = [set_op_versions, inline_buffers]  # again, for the operators that get inlined
-        return [
-            [infer_shapes, *storage],
-            *map(list, earlier),
-            [*final, *storage, separate_outputs, self],
-        ]
+        storage: list[Pass] = [infer_shapes, set_op_versions, inline_buffers]
+        return [storage, *map(list, earlier), [*final, separate_outputs, self]]
 
     # The restriction
 
@@ -102,7 +105,7 @@ class Legalizer:
             return False
         callees = {callee for node in graph.nodes for callee in node.subgraphs}
         with restricted(lambda old, new: True):
-            changed = narrow_int64(graph, self.target)
+            changed = narrow_int64(graph, self.target) | unpack_constants(graph, self.target)
             for node in graph.operators():
                 if node.graph is graph and not node.stateful and faults(self.target, node):
                     heirs = self._fix(node, node)

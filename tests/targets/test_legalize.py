@@ -130,6 +130,28 @@ def test_copy_that_an_output_needs_is_judged_too_NEG():
     assert [problem.op for problem in summary.target.rejections] == ["RESHAPE"]
 
 
+def with_half_precision_weights():
+    x, halves = tensor(2, 4), Const(weights(3, 4).array.astype(np.float16))
+    return model(x, op.FullyConnected(x, op.Dequantize(halves)))
+
+
+def test_weights_that_the_target_cannot_unpack_are_stored_in_full():
+    assert_legalizes(with_half_precision_weights(), "tflite-micro", FullyConnected=1)
+
+
+def test_weights_of_a_rejected_operator_stay_small_NEG():
+    assert_stays_rejected(with_half_precision_weights(), "ethos-u55")
+
+
+def test_broadcast_of_a_constant_is_stored_up_to_a_limit_NEG():
+    def joined(rows):
+        x = tensor(rows, 1)
+        return model(x, op.Concatenation([x, op.BroadcastTo(weights(64), i32([rows, 64]))], axis=1))
+
+    assert_legalizes(joined(1 << 10), "litert-gpu", passes=None, Concatenation=1)
+    assert circleopt.optimize(joined(1 << 17), target="litert-gpu").target.rejections
+
+
 def test_equivalent_of_an_equivalent():
     x = tensor(2, 1, 4)
     module = model(x, op.BroadcastTo(x, i32([2, 3, 4])))
@@ -192,7 +214,8 @@ def test_slices_that_share_out_a_tensor_become_one_split():
 
 def test_composite_is_inlined_and_its_function_dropped():
     inner, x = tensor(2, 3, name="inner"), tensor(2, 3)
-    function = Graph([inner], [op.Gelu(op.Add(inner, weights(3)))], name="function")
+    outside = Const(weights(3).array, extras={"offset": True})
+    function = Graph([inner], [op.Gelu(op.Add(inner, outside))], name="function")
     call = op.StablehloComposite(
         [x], composite_name="my.op", decomposition_subgraph=function, composite_attributes=b"\0\0\1"
     )

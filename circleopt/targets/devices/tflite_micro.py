@@ -143,7 +143,7 @@ _OPERATORS: Operators = {
     op.PRelu: [c.dtype_of("y", "f32 i8")],
     op.Quantize: [_requantizes],
     op.StridedSlice: [_every_axis, c.constant("begin", "end", "strides"), *c.NO_IMPLIED_AXES],
-    op.Transpose: [c.constant("perm"), _from_the_front],
+    op.Transpose: [c.constant("perm"), c.dtype_of("perm", "i32"), _from_the_front],
     op.Custom: [
         c.custom(
             *("CIRCULAR_BUFFER", "TFLM_DECODE", "TFLite_Detection_PostProcess", "ethos-u"),
