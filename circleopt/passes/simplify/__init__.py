@@ -132,6 +132,7 @@ LATE_ENTRIES: list[Entry] = [
     Entry(slices.prefer_slice),
     Entry(reshapes.remove_reshape_pairs),
     Entry(slices.merge_sibling_slices),
+    Entry(sharing.share_sizes),
     Entry(aliases.copy_shared_views),
     Entry(sharing.remove_duplicate_const),
 ]

@@ -10,6 +10,7 @@ from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.phase import GraphPass, rewrite
+from circleopt.rewriting import try_replace
 
 _SAMPLE_BYTES = 256
 _COMPARED_BYTES = 4096  # larger constants are left for remove_duplicate_const to find equal
@@ -64,6 +65,22 @@ def _same_value(a: Node | None, b: Node | None) -> bool:
         return False
     small = a.data.size <= _COMPARED_BYTES
     return a.data is b.data or (small and bytes(a.data) == bytes(b.data))
+
+
+@GraphPass
+def share_sizes(graph: Graph) -> bool:
+    """Compute each dynamic size, or list of sizes, once, whichever tensors it is read from."""
+    known = {n for n in graph.nodes if n.content and None not in n.content and n.uses}
+    if len({(n.type, n.content) for n in known}) == len(known):
+        return False
+    first: dict[Hashable, Node] = {}
+    changed = False
+    for n in graph.ordered():
+        if n in known and n.graph is graph and not isinstance(n, op.Leaf | op.Output):
+            earlier = first.setdefault((n.type, n.content), n)
+            if earlier.graph is graph and not n.stateful:
+                changed |= try_replace(n, earlier)
+    return changed
 
 
 @GraphPass
