@@ -72,9 +72,8 @@ def disagreements(module: circleopt.Module, target: str) -> Counter[str]:
         left = any((node.code, result.name) in on_cpu for result in node.results)
         if node.results and left != bool(reasons):
             ours = f"we reject it: {reasons[0]}" if reasons else "we accept it"
-            found[
-                f"{node.code}: Vela {'leaves it to' if left else 'takes it off'} the CPU; {ours}"
-            ] += 1
+            theirs = f"Vela {'leaves it to' if left else 'takes it off'} the CPU"
+            found[f"{node.code}: {theirs}; {ours}"] += 1
     return found
 
 
@@ -93,9 +92,8 @@ def agreement(paths: list[Path]) -> None:
             print(f"{target} {path.name}: {count - found.total()} of {count}")
             for line, times in found.items():
                 print(f"    {times} x {line}")
-        print(
-            f"{target}: {total - differing} of {total} agree, {1 - differing / max(total, 1):.2%}"
-        )
+        agreeing = total - differing
+        print(f"{target}: {agreeing} of {total} agree, {agreeing / max(total, 1):.2%}")
 
 
 def cycles(paths: list[Path]) -> None:

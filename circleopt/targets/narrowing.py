@@ -31,15 +31,8 @@ _COPYING = (
 )  # fmt: skip
 # These read int64 operands without their result's type depending on it.
 _READERS = (
-    op.Cast,
-    op.Comparison,
-    op.Movement,
-    op.Reduce,
-    op.OneHot,
-    op.Fill,
-    op.ArgMax,
-    op.ArgMin,
-)
+    op.Cast, op.Comparison, op.Movement, op.Reduce, op.OneHot, op.Fill, op.ArgMax, op.ArgMin,
+)  # fmt: skip
 
 
 class _Twin(NamedTuple):
@@ -117,11 +110,10 @@ def _range(n: Node, twins: dict[Node | None, _Twin]) -> Range | None:
             low, high = twins[x].range
             modulo = isinstance(n, op.FloorMod)
             return (0, twins[y].range[1]) if modulo else (min(low, 0), max(high, 0))
-        case op.Sum(x) | op.Cumsum(x) if x in twins and isinstance(
-            count := x.type.element_count, int
-        ):
+        case op.Sum(x) | op.Cumsum(x) if x in twins:
             low, high = twins[x].range
-            return min(low, 0) * count, max(high, 0) * count
+            if isinstance(count := x.type.element_count, int):
+                return min(low, 0) * count, max(high, 0) * count
         case _ if isinstance(n, _COPYING):
             return hull(*data_operands(n))
     return None

@@ -168,9 +168,8 @@ def _plain_lstm(n: op.UnidirectionalSequenceLstm) -> Reasons:
         "a projection": has(16, 17),
         "layer normalization": has(20, 21, 22, 23),
     }
-    yield from (
-        f"it has {name}; only a plain LSTM is supported" for name in variants if variants[name]
-    )
+    for name in filter(variants.get, variants):
+        yield f"it has {name}; only a plain LSTM is supported"
 
 
 def _gather(n: op.Gather) -> str | None:

@@ -58,6 +58,7 @@ _SIGNAL = (
     "FilterBankSpectralSubtraction", "Framer", "Irfft", "OverlapAdd", "PCAN", "Rfft", "Stacker",
     "Window",
 )  # fmt: skip
+_CUSTOM = ("CIRCULAR_BUFFER", "TFLM_DECODE", "TFLite_Detection_PostProcess")
 
 
 def _takes(names: str) -> Constraint:
@@ -136,7 +137,7 @@ _OPERATORS: Operators = {
     (op.Quantize, op.Dequantize): [c.per_tensor],
     op.Add: [_no_clamp_on_integers],
     op.BatchMatMul: [_same_types],
-    op.Cast: [c.dtype_of("result", "f32 i8 i16 i32")],
+    op.Cast: [c.dtype_of("result", "f32 i8 i16 i32 u32")],
     op.Concatenation: [_few_inputs, c.activations(), c.same_quantization],
     op.DepthwiseConv2D: [c.stated_multiplier],
     op.L2Normalization: [c.activations()],
@@ -144,12 +145,7 @@ _OPERATORS: Operators = {
     op.Quantize: [_requantizes],
     op.StridedSlice: [_every_axis, c.constant("begin", "end", "strides"), *c.NO_IMPLIED_AXES],
     op.Transpose: [c.constant("perm"), c.dtype_of("perm", "i32"), _from_the_front],
-    op.Custom: [
-        c.custom(
-            *("CIRCULAR_BUFFER", "TFLM_DECODE", "TFLite_Detection_PostProcess", "ethos-u"),
-            *(f"Signal{name}" for name in _SIGNAL),
-        )
-    ],
+    op.Custom: [c.custom(*_CUSTOM, *(f"Signal{name}" for name in _SIGNAL))],
 }
 
 _EVERYWHERE = [c.max_rank(7), c.static_past_batch, c.plain_weights, _no_strings, _inline_buffers]
