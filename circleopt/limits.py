@@ -5,6 +5,10 @@ MAX_TENSOR_BYTES = 1 << 40
 MAX_NESTING = 100  # of calls between subgraphs, and of parentheses in an axis expression
 MAX_EXPRESSION_SIZE = 200  # symbols in one axis; a longer expression counts as unknown
 
+# Running a model takes the memory that it declares.
+MAX_SEEDED_VALUES = 1 << 27
+MAX_RUN_TENSOR_BYTES = 1 << 31
+
 # The lengths of a flatbuffer's lists.
 MAX_COUNTS = {
     "subgraphs": 100_000,

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from circleopt.module import Module
 from circleopt.runtime.staging import Entry
 from circleopt.types import Type
+
+Twins: TypeAlias = dict[str | None, Entry]
+"""B's entries, by the signature of A's."""
 
 
 class UnlikeError(Exception):

@@ -10,8 +10,18 @@ from typing import NamedTuple, Self, TypeAlias, TypeVar
 from circleopt import files
 from circleopt.errors import ModelError
 from circleopt.graph import Graph
+from circleopt.limits import MAX_RUN_TENSOR_BYTES
 from circleopt.module import Module, Signature
-from circleopt.nodes import Input, Multinomial, Node, Output, RandomStandardNormal, RandomUniform
+from circleopt.nodes import (
+    Const,
+    Encoded,
+    Input,
+    Multinomial,
+    Node,
+    Output,
+    RandomStandardNormal,
+    RandomUniform,
+)
 from circleopt.runtime import engines
 from circleopt.runtime.child import Child, RunError
 from circleopt.runtime.engines import Call
@@ -116,6 +126,8 @@ class Stage:
         extra_seconds: float = 0,
     ) -> Result:
         """Call a function in the child, with a time limit that suits the models it runs."""
+        for model in models:
+            _require_room(model.module.graphs if model.module else ())
         size = sum(os.path.getsize(self.path(model)) for model in models)
         limit = round(BASE_SECONDS + size / BYTES_PER_SECOND + extra_seconds)
         return self._child.call(function, *arguments, seconds=limit)
@@ -126,6 +138,14 @@ class Stage:
     def __exit__(self, *_: object) -> None:
         self._child.__exit__()
         self._folder.cleanup()
+
+
+def _require_room(graphs: Sequence[Graph]) -> None:
+    for node in (node for graph in graphs for node in graph.nodes):
+        stored = isinstance(node, Const | Encoded)
+        if not stored and node.type.byte_count() > MAX_RUN_TENSOR_BYTES:
+            limit = f"{MAX_RUN_TENSOR_BYTES >> 30} GiB"
+            raise RunError(f"a tensor of {node.type} is past the limit of {limit} for running")
 
 
 def _unseeded(module: Module) -> list[Node]:

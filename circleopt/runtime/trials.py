@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circleopt.graph import Graph
+from circleopt.limits import MAX_SEEDED_VALUES
 from circleopt.runtime.child import RunError
 from circleopt.runtime.feeds import Style, make_input
 from circleopt.runtime.sizes import FreeAxes, Shapes, with_shapes
@@ -73,6 +74,10 @@ def _plausible(free: FreeAxes, entry: Entry) -> Iterator[tuple[dict[str, int], S
 def _first_accepted(
     stage: Stage, model: Model, entry: Entry, graph: Graph, shapes: Shapes, sizes: dict[str, int]
 ) -> Trial:
+    if (count := sum(map(math.prod, shapes))) > MAX_SEEDED_VALUES:
+        raise RunError(
+            f"its inputs hold {count} values, and at most {MAX_SEEDED_VALUES} are seeded"
+        )
     twins = dict(zip(entry.graph.inputs, graph.inputs, strict=True))
     ports = [(twins[node], shape) for (_, node), shape in zip(entry.inputs, shapes, strict=True)]
     has_integers = any(n.type.dtype.is_integer and not n.type.quantization for n, _ in ports)

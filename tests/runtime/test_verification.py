@@ -337,3 +337,15 @@ def test_quantized_onnx_that_only_rounds_otherwise_is_unverified(tmp_path, monke
     verdict = circleopt.verify(path, literal)
     assert (verdict.status, "literal import" in verdict.reason) == ("unverified", True)
     assert circleopt.verify(path, of(op.Neg, 64)).status == "different"
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("(%x: f32[100000, 100000]) { -%x }", "are seeded"),
+        ("(%x: f32) { sum(fill([100000, 100000], %x), [0, 1]) }", "past the limit of 2 GiB"),
+    ],
+)
+def test_tiny_model_of_huge_tensors_is_not_run(text, reason):
+    module = circleopt.parse(f"def @main{text}")
+    assert reason in verify(module, module).reason
