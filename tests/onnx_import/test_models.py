@@ -55,10 +55,8 @@ def test_dynamic_zoo_models_match_at_other_sizes(path, tmp_path):
 )
 def test_a_published_sentence_encoder(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
-    path, out = (
-        hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-        tmp_path / "m.tflite",
-    )
+    path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    out = tmp_path / "m.tflite"
     assert cli(path, out, "--verify")[0] == 0
     module = circleopt.load(out)
     assert {str(node.type) for node in module.main.inputs} == {"i64[batch_size, sequence_length]"}

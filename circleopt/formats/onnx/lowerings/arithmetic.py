@@ -284,10 +284,8 @@ def where(n: Call) -> Node:
 @lowers("Cast", "CastLike", any_type=True)
 def cast_to(n: Call) -> Node:
     x, dtype = n.x, dtype_of(n["to"]) if n.op_type == "Cast" else n.y.type.dtype
-    if x.type.dtype in b.OTHER_FLOATS and x.type.dtype is not dtype:
-        n.scope.conversion.narrows_float64 |= x.type.dtype is DType.FLOAT64 and dtype is not F32
-        x = cast(x, F32)
-    if dtype in b.OTHER_FLOATS and x.type.dtype is not dtype:
-        n.scope.conversion.narrows_float64 |= dtype is DType.FLOAT64 and x.type.dtype is not F32
+    ends = {x.type.dtype, dtype}
+    if len(ends) > 1 and not ends.isdisjoint(b.OTHER_FLOATS):
+        n.scope.conversion.narrows_float64 |= DType.FLOAT64 in ends and F32 not in ends
         x = cast(x, F32)
     return cast(x, dtype)

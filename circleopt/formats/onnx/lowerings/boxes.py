@@ -11,10 +11,23 @@ from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import F32, I64, cast, make, make_all
+from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
 
 MAX_KERNELS = 1024
+_FAR = 1 << 23
+
+
+def _corners(boxes: Node, count: m.Size, centred: bool) -> Node:
+    """The kernel picks an empty box again and again, so each gets a square of its own, far away."""
+    first, second = make_all(op.Split(i32(2), boxes, num_splits=2))
+    if centred:
+        first, second = b.sub(first, reach := b.mul(second, 0.5)), b.add(first, reach)
+    area = reduced(op.ReduceProd, b.absolute(b.sub(second, first)), [2])
+    away = b.sub(-_FAR, m.unsqueeze(cast(m.iota(count), F32), [1]))
+    squares = b.add(away, b.constant([0, 0, 1, 1], F32))
+    return b.select(b.greater(area, 0), m.concat([first, second], 2), squares)
 
 
 @lowers("NonMaxSuppression")
@@ -23,11 +36,8 @@ def non_max_suppression(n: Call) -> Node:
     (overlap,) = n.numbers("iou_threshold") or [0]
     if not 0 < images * classes <= MAX_KERNELS or not 0 <= overlap < 1:
         raise ModelError(f"it takes up to {MAX_KERNELS} images and classes, and an IoU below 1")
-    first, second = make_all(op.Split(i32(2), n.x, num_splits=2))
-    if n["center_point_box"]:
-        first, second = b.sub(first, reach := b.mul(second, 0.5)), b.add(first, reach)
-    boxes = m.concat([b.minimum(first, second), b.maximum(first, second)], 2)
     count = m.sizes_of(n.y)[2]
+    boxes = _corners(n.x, count, n["center_point_box"])
     most = m.as_int32(m.reshape(n.operand("max_output_boxes_per_class") or i32(0), []))
     most = b.clip(most, 0, count)
     # The kernel suppresses at the threshold, where ONNX does only above it.

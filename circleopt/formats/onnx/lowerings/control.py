@@ -116,9 +116,8 @@ def _surroundings(n: Call, *graphs: GraphProto) -> tuple[list[str], list[Node]]:
 def _lowered(
     n: Call, graph: GraphProto, names: list[str], outer: list[Node], inputs: list[Node]
 ) -> list[Node]:
-    given = dict(
-        zip([*names, *(value.name for value in graph.input)], [*outer, *inputs], strict=True)
-    )
+    given = dict(zip(names, outer, strict=True))
+    given.update(zip((value.name for value in graph.input), inputs, strict=True))
     return _tensors(n.scope.graph(graph, given))
 
 
@@ -193,16 +192,13 @@ def scan(n: Call) -> list[Node]:
 
     def step(state: list[Node], fixed: list[Node]) -> list[Node]:
         current = [m.gather(x, state[0]) for x in fixed[:count]]
-        return [
-            b.add(state[0], 1),
-            *_lowered(n, n["body"], names, fixed[count:], [*state[1:], *current]),
-        ]
+        results = _lowered(n, n["body"], names, fixed[count:], [*state[1:], *current])
+        return [b.add(state[0], 1), *results]
 
     results = _collecting("scan", [op.i32(0), *carried], [*scanned, *outer], goes_on, step)[1:]
     for index in range(len(carried), len(results)):  # as long as the inputs, which may be known
-        results[index] = m.reshape(
-            results[index], [m.sizes_of(scanned[0])[0], *m.sizes_of(results[index])[1:]]
-        )
+        sizes = [m.sizes_of(scanned[0])[0], *m.sizes_of(results[index])[1:]]
+        results[index] = m.reshape(results[index], sizes)
     for index, reverse in enumerate(n["scan_output_directions"] or (), len(carried)):
         results[index] = m.sliced(results[index], {0: backwards} if reverse else {})
     for index, axis in enumerate(n["scan_output_axes"] or (), len(carried)):

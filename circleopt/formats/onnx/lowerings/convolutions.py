@@ -168,15 +168,10 @@ def _transposed(x: Node, weights: Node, bias: Node | None, windows: Sequence[Win
         crops[axis] = (0, 0) if same else (-before, -max(after, 0))
     shape, bias = m.vector([batch, *sizes, outputs]), _bias(bias, outputs, x)
     options = {"padding": Padding.SAME if same else Padding.VALID, **strides(windows)}
-    if len(windows) == 2:
-        result: Node = op.TransposeConv(
-            shape, m.transpose(weights, [1, 2, 3, 0]), x, bias, **options
-        )
-    else:
-        result = op.Conv3DTranspose(
-            shape, m.transpose(weights, [2, 3, 4, 1, 0]), x, bias, **options
-        )
-    return m.pad(make(result), crops)
+    flat = len(windows) == 2
+    filter = m.transpose(weights, [1, 2, 3, 0] if flat else [2, 3, 4, 1, 0])
+    cls = op.TransposeConv if flat else op.Conv3DTranspose
+    return m.pad(make(cls(shape, filter, x, bias, **options)), crops)
 
 
 def _as_convolution(

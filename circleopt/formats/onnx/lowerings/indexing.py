@@ -25,7 +25,7 @@ _COMBINATIONS = {
 }
 
 
-def from_front(indices: Node, size: Size) -> Node:
+def _from_front(indices: Node, size: Size) -> Node:
     """`size` may also be a vector, for the last axis of `indices`."""
     match indices, m.scalar(size):
         case Const(array=at), Const(array=limit) if ((at < -limit) | (at >= limit)).any():
@@ -89,7 +89,7 @@ def _partial_lines(x: Node, indices: Node) -> dict[int, Node] | None:
     if (lines := _lines(indices)) is None:
         return None
     return {
-        axis: from_front(line, m.sizes_of(x)[axis])
+        axis: _from_front(line, m.sizes_of(x)[axis])
         for axis, line in enumerate(lines)
         if not _is_whole(line, m.shape(x)[axis])
     }
@@ -98,14 +98,14 @@ def _partial_lines(x: Node, indices: Node) -> dict[int, Node] | None:
 @lowers("Gather", quantized=True)
 def gather(n: Call) -> Node:
     axis = n.axis()
-    return m.gather(n.x, from_front(n.y, m.sizes_of(n.x)[axis]), axis)
+    return m.gather(n.x, _from_front(n.y, m.sizes_of(n.x)[axis]), axis)
 
 
 def _element_numbers(x: Node, indices: Node, axis: int) -> Node:
     sizes, rank = m.sizes_of(x), m.rank(x)
     if m.rank(indices) != rank:
         raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
-    result = b.mul(from_front(indices, sizes[axis]), m.product(sizes[axis + 1 :]))
+    result = b.mul(_from_front(indices, sizes[axis]), m.product(sizes[axis + 1 :]))
     for other, count in enumerate(m.sizes_of(indices)):
         if other != axis and m.known(count) != 1:
             steps = b.mul(m.iota(count), m.product(sizes[other + 1 :]))
@@ -122,7 +122,7 @@ def _slice_numbers(x: Node, indices: Node, batch_axes: int) -> tuple[Node, int]:
     if depth == batch_axes:
         rows = m.full(m.sizes_of(indices)[:-1], i32(0))
     else:
-        places = from_front(indices, m.vector(sizes[batch_axes:depth]))
+        places = _from_front(indices, m.vector(sizes[batch_axes:depth]))
         rows = make(op.Sum(b.mul(places, m.vector(strides[batch_axes:])), i32([-1])))
     for axis in range(batch_axes):
         rows = b.add(rows, m.along(b.mul(m.iota(sizes[axis]), strides[axis]), axis, m.rank(rows)))
@@ -141,7 +141,7 @@ def gather_nd(n: Call) -> Node:
     sizes = m.sizes_of(n.x)
     rows, depth = _slice_numbers(n.x, n.y, n["batch_dims"] or 0)
     if depth and not n["batch_dims"]:
-        return make(op.GatherNd(n.x, from_front(n.y, m.vector(sizes[:depth]))))
+        return make(op.GatherNd(n.x, _from_front(n.y, m.vector(sizes[:depth]))))
     return m.gather(m.reshape(n.x, [m.product(sizes[:depth]), *sizes[depth:]]), rows)
 
 

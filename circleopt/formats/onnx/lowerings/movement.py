@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
@@ -181,9 +183,8 @@ def depth_to_space(n: Call) -> Node:
         return m.channels_first(make(op.DepthToSpace(m.channels_last(n.x), block_size=block)))
     batch, depth, height, width = m.sizes_of(n.x)
     channels = m.static(m.known(depth)) // block**2
-    x = m.transpose(
-        m.reshape(n.x, [batch, channels, block, block, height, width]), [0, 1, 4, 2, 5, 3]
-    )
+    x = m.reshape(n.x, [batch, channels, block, block, height, width])
+    x = m.transpose(x, [0, 1, 4, 2, 5, 3])
     return m.reshape(x, [batch, channels, m.product([height, block]), m.product([width, block])])
 
 
@@ -194,9 +195,8 @@ def space_to_depth(n: Call) -> Node:
     if n.choice("mode", None, "DCR", "CRD") != "CRD":
         return x
     channels = m.static(m.shape(n.x)[1])
-    return m.gather(
-        x, m.flatten(m.transpose(m.reshape(m.iota(channels * block**2), [-1, channels]), [1, 0])), 1
-    )
+    order = np.arange(channels * block**2).reshape(-1, channels).T.reshape(-1)
+    return m.gather(x, i32(order), 1)
 
 
 @lowers("ReverseSequence")

@@ -85,6 +85,8 @@ def lp_norm(n: Call) -> Node:
 @lowers("LRN")
 def local_response_norm(n: Call) -> Node:
     x, size = n.x, n["size"]
+    if size < 1:
+        raise ModelError(f"its size cannot be {size}")
     alpha = n["alpha"] / size
     if m.rank(x) == 4 and size % 2:
         options = {"radius": size // 2, "bias": n["bias"], "alpha": alpha, "beta": n["beta"]}

@@ -129,10 +129,8 @@ def _contracted(x: Node, left: str, y: Node, right: str, kept: str) -> tuple[Nod
     batch = [c for c in left if c in right and c in kept]
     inner = [c for c in left if c in right and c not in kept]
     rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
-    of_x, of_y = (
-        dict(zip(left, m.sizes_of(x), strict=True)),
-        dict(zip(right, m.sizes_of(y), strict=True)),
-    )
+    of_x = dict(zip(left, m.sizes_of(x), strict=True))
+    of_y = dict(zip(right, m.sizes_of(y), strict=True))
     for c in inner:  # batch axes broadcast by themselves
         (of_x[c],) = (of_y[c],) = m.broadcast_sizes([of_x[c]], [of_y[c]])
 
@@ -144,9 +142,5 @@ def _contracted(x: Node, left: str, y: Node, right: str, kept: str) -> tuple[Nod
 
     x, y = matrices(x, left, of_x, rows, inner), matrices(y, right, of_y, inner, columns)
     result = matmul(x, y) if inner else b.mul(x, y)
-    sizes = [
-        *m.sizes_of(result)[: len(batch)],
-        *map(of_x.__getitem__, rows),
-        *map(of_y.__getitem__, columns),
-    ]
+    sizes = m.sizes_of(result)[: len(batch)] + [of_x[c] for c in rows] + [of_y[c] for c in columns]
     return m.reshape(result, sizes), "".join(batch + rows + columns)

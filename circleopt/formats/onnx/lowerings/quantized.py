@@ -102,10 +102,8 @@ def q_linear_conv(n: Call) -> Node:
 @lowers("QLinearMatMul", quantized=True)
 def q_linear_matmul(n: Call) -> Node:
     x, x_scale, x_zero, y, y_scale, y_zero, scale, zero = n.inputs
-    result = matmul(
-        dequantize(x, x_scale, x_zero, axis=-2), dequantize(y, y_scale, y_zero, axis=-1)
-    )
-    return quantize(result, scale, zero, zero.type.dtype, axis=-2)
+    x, y = dequantize(x, x_scale, x_zero, axis=-2), dequantize(y, y_scale, y_zero, axis=-1)
+    return quantize(matmul(x, y), scale, zero, zero.type.dtype, axis=-2)
 
 
 def _centred(x: Node, zero: Node | None, axis: int) -> Node:
@@ -141,10 +139,8 @@ def _depth(weights: Node, summed: tuple[int, ...]) -> int:
 
 @lowers("MatMulInteger")
 def matmul_integer(n: Call) -> Node:
-    x, y = (
-        _centred(n.x, n.operand("a_zero_point"), -2),
-        _centred(n.y, n.operand("b_zero_point"), -1),
-    )
+    x = _centred(n.x, n.operand("a_zero_point"), -2)
+    y = _centred(n.y, n.operand("b_zero_point"), -1)
     return _exactly(matmul, x, y, _depth(y, (max(m.rank(y) - 2, 0),)))
 
 

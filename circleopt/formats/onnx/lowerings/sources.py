@@ -23,14 +23,9 @@ from circleopt.types import dim
 def constant_node(n: Call) -> Node:
     if (tensor := n["value"] or n["sparse_value"]) is not None:
         return n.scope.conversion.store.constant(tensor)
-    for name, dtype in (
-        ("value_float", F32),
-        ("value_floats", F32),
-        ("value_int", I64),
-        ("value_ints", I64),
-    ):
+    for name in "value_float", "value_floats", "value_int", "value_ints":
         if n[name] is not None:
-            return constant(n[name], dtype)
+            return constant(n[name], F32 if "float" in name else I64)
     raise ModelError("it has no value, or one of strings")
 
 
