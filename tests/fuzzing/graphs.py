@@ -6,7 +6,7 @@ from circleopt.nodes import Input, Output
 from circleopt.nodes.base import unattached
 from circleopt.shape_infer import infer_untyped
 from circleopt.types import DType, Type
-from tests.fuzzing import moves_patterns  # noqa: F401 (enters its moves, and the others')
+from tests.fuzzing import moves_layers, moves_patterns  # noqa: F401 (enter all the moves)
 from tests.fuzzing.grower import SIZES, Grower
 from tests.support import to_bytes
 

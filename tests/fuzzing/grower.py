@@ -58,6 +58,7 @@ class Grower:
         self.tensors = []
         self.constants = []
         self.statements = []
+        self.most_elements = MOST_ELEMENTS
         # A graph that favours a few moves repeats them, and so meets their interplay.
         self.favourites = [self.pick(MOVES)[0] for _ in range(random.randrange(4))]
 
@@ -228,7 +229,7 @@ class Grower:
             shape = node.type.shape
             need(shape is not None and None not in shape and 0 not in shape and len(shape) <= 6)
             count = dim.substitute(node.type.element_count, {"N": 3, "M": 5, "K": 7})
-            need(0 < count <= MOST_ELEMENTS)
+            need(0 < count <= self.most_elements)
         self.tensors += [n for n in made if _varies(n) and n not in self.tensors]
         return result
 
