@@ -11,6 +11,7 @@ from circleopt.nodes import CallOnce, Custom, If, Node, StablehloComposite, Whil
 from circleopt.passes.axes import unknown_axes_named
 from circleopt.passes.registry import ENTRIES, find_pass
 from circleopt.passes.shapes import infer_shapes
+from circleopt.passes.simplify.aliases import copy_shared_views
 from circleopt.phase import Pass, PhaseListener, PhaseRunner
 from circleopt.shape_infer.arrays import suits
 
@@ -37,8 +38,9 @@ def run_stages(
     elif stages:
         for graph in _safe_graphs(module):
             with unknown_axes_named(graph):
-                for stage in stages:
-                    PhaseRunner(graph, listeners=listeners).run(stage)
+                runner = PhaseRunner(graph, listeners=listeners)
+                if sum(map(runner.run, stages)):
+                    runner.run([copy_shared_views])  # any pass can make the need for it
         module.gather_graphs()
 
 

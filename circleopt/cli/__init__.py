@@ -27,7 +27,9 @@ def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Little but the graph is ever allocated, and the collector would walk it again and again.
     gc.set_threshold(1_000_000)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no temporary file stays
+    for name in {"SIGTERM", "SIGHUP"} & vars(signal).keys():  # so that no temporary file stays
+        if signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     status = main()
     gc.freeze()
     sys.exit(status)
@@ -48,6 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except MemoryError:
             click.echo("error: out of memory", err=True)
             return BAD_INPUT
+        except OSError as error:  # files have errors of ours, so this is a full or closed stdout
+            click.echo(f"error: {error.strerror or error}", err=True)
+            return BAD_INPUT
         except Exception as error:
             if isinstance(error, CircleOptError) and not isinstance(error, InternalError):
                 click.echo(f"error: {error}", err=True)
@@ -58,4 +63,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    click.echo(f"warning: {message}", err=True)

@@ -111,7 +111,9 @@ def command(
         with ProgressBar(not quiet) as progress:
             with files.blaming(source):
                 module, edits = load_for(edits, source, drop_unknown_fields)
-                loaded, old_size = Figures.of(module), os.path.getsize(source)
+                loaded = Figures.of(module)
+                old_size = os.path.getsize(source)
+                old_size += loaded.weight_bytes if loaded.weight_bytes > old_size else 0  # external
                 notes = apply_edits(module, edits)
                 files.convert(module, files.format_for(destination, module))
                 summary = optimize(

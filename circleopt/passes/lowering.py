@@ -97,6 +97,8 @@ def _copy(x: Node, graph: Graph) -> Node:
     """Another tensor with the value of `x`, that repeats nothing which a second run could merge."""
     if isinstance(x, Const):
         return x.with_fields(name=f"{x.name}'")
+    if isinstance(x, op.Reshape):
+        return op.Reshape(x.x, x.shape, new_shape=x.new_shape, type=x.type)
     view = reshape(x, x.type.shape)
     target = typed(view.shape if isinstance(view, op.Reshape) and view.shape else op.Shape(x))
     there = (node for node in graph.nodes if _gives(node) == _gives(target))
