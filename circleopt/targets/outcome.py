@@ -83,7 +83,7 @@ def fixed_by(change: Callable[[Module], object], module: Module, target: Target)
     change(trial)
     after = {(_slot(node), node.code) for node in rejected(trial, target)}
     kept = after & {(slot, problem.op) for slot, problem in gone.items()}
-    slots_by_code = defaultdict(list)
+    slots, slots_by_code = list(gone), defaultdict(list)
     for slot, problem in list(gone.items()):
         if (slot, problem.op) in kept:
             del gone[slot]
@@ -93,7 +93,9 @@ def fixed_by(change: Callable[[Module], object], module: Module, target: Target)
         # An operator that took in those after it has the slot of the last of them.
         if earlier := bisect(slots_by_code[code], slot):
             gone.pop(slots_by_code[code].pop(earlier - 1), None)
-        gone.pop(slot, None)
+            gone.pop(slot, None)
+        elif earlier := bisect(slots, slot):
+            gone.pop(slots[earlier - 1], None)
     return set(gone.values())
 
 

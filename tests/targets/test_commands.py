@@ -59,6 +59,13 @@ def test_operator_that_is_only_remade_does_not_count_as_fixed_NEG(follower, tmp_
     assert {p["op"]: p["fixable"] for p in problems} == {"SIGN": False, "FULLY_CONNECTED": False}
 
 
+def test_operator_that_leaves_a_rejected_reshape_does_not_count_as_fixed_NEG():
+    x = tensor(1, 3, 3, 3, 3)
+    module = model(x, op.Relu6(op.FullyConnected(x, weights(6, 3))))
+    findings = circleopt.check(module, target="litert-gpu")
+    assert len(findings.rejections) == 1 and findings.fixable == set()
+
+
 def test_optimizing_says_what_still_will_not_run(path, tmp_path):
     status, out, _ = cli(path, tmp_path / "out.tflite", "--target", "tflite-micro")
     result = circleopt.load(tmp_path / "out.tflite")
