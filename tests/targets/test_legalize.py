@@ -98,13 +98,14 @@ def test_float_model_is_not_decomposed_for_an_integer_device_NEG():
             lambda x: op.StridedSlice(x, *map(i32, ([0, 2, 3], [2, 0, 0], [1, -1, -2]))),
         ),
         ("litert-gpu", lambda x: op.Add(op.Sub(x, x), op.Maximum(x, x))),
+        ("litert-gpu", lambda x: op.BatchMatMul(x, weights(1, 5, 4), adj_y=True)),
         ("tflite-micro", lambda x: op.Transpose(x, i32([-1, 0, -2]))),
         (
             "tflite-micro",
             lambda x: op.DepthwiseConv2D(op.ExpandDims(x, i32(0)), weights(1, 1, 1, 8), weights(8)),
         ),
     ],
-    ids=["flattening", "backwards", "one operand twice", "negative perm", "wrong multiplier"],
+    ids=["flattening", "backwards", "one operand twice", "adjoint", "perm", "multiplier"],
 )
 @pytest.mark.parametrize("passes", [(), None], ids=["alone", "with the default passes"])
 def test_what_only_litert_s_kernels_forgive(target, build, passes):

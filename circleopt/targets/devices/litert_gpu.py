@@ -132,11 +132,14 @@ def _gather(n: op.Gather) -> str | None:
     return within("indices' rank", len(sizes(n.indices)), [1])
 
 
-def _product(n: op.BatchMatMul) -> Reasons:
-    if n.adj_x or n.adj_y:
-        yield f"it sets {'adj_x' if n.adj_x else 'adj_y'}, which the delegate does not read"
-    if _is_weight(n.y):
-        yield within("constant operand's rank", len(sizes(n.y)), [2])
+def _no_adjoints(n: op.BatchMatMul) -> Reasons:
+    for flag in ("adj_x", "adj_y"):
+        if getattr(n, flag):
+            yield f"it sets {flag}, which the delegate does not read"
+
+
+def _one_matrix(n: op.BatchMatMul) -> str | None:
+    return within("constant operand's rank", len(sizes(n.y)), [2]) if _is_weight(n.y) else None
 
 
 def _one_hot(n: op.OneHot) -> Reasons:
@@ -196,7 +199,7 @@ _OPERATORS: Operators = {
     _REDUCTIONS: [c.dtype_of("axes", "i32")],
     _SELECTS: [_select],
     op.AddN: [_two_terms],
-    op.BatchMatMul: [_product],
+    op.BatchMatMul: [_no_adjoints, _one_matrix],
     op.Cast: [_cast],
     op.Comparison: [_read_as_float],
     op.Conv2D: [_groups],
