@@ -30,6 +30,16 @@ def test_every_exact_pass_keeps_its_promises(seed):
     assert list(map(str, breaches)) == []
 
 
+def test_an_input_that_is_an_output_is_at_a_fixpoint():
+    module = circleopt.parse("""
+        def @main(%x: f32[?, ?]) {
+          %y = exp(%x)
+          %z = fill(shape(%y), 1.0)
+          return %x * 1.0, %y, %z
+        }""")
+    assert not list(Subject(module).breaches([DEFAULT]))
+
+
 def _faulty(monkeypatch, function):
     faulty = circleopt.rewrite(op.Tanh)(function)
     monkeypatch.setitem(ENTRIES, faulty.name, Entry(faulty))

@@ -45,7 +45,10 @@ def fold_constants(n: Node) -> Sequence[Node] | None:
     for operand in n.operands:
         if not isinstance(operand, Const | None):
             return None
-    if isinstance(n, op.Dequantize) or not _is_foldable(n):
+    # Weights stay small. But XNNPACK takes their Dequantize for a constant, and so for no output.
+    if isinstance(n, op.Dequantize) and not any(isinstance(user, op.Output) for user in n.users):
+        return None
+    if not _is_foldable(n):
         return None
     assert n.graph is not None
     growth = 0 if isinstance(n, op.View) else max(_growth(n), 0)

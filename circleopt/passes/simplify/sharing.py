@@ -78,9 +78,16 @@ def share_sizes(graph: Graph) -> bool:
     for n in graph.ordered():
         if n in known and n.graph is graph and not isinstance(n, op.Leaf | op.Output):
             earlier = first.setdefault((n.type, n.content), n)
-            if earlier.graph is graph and not n.stateful:
+            if earlier.graph is graph and not n.stateful and not _only_copies(n):
                 changed |= try_replace(n, earlier)
     return changed
+
+
+def _only_copies(n: Node) -> bool:
+    """Whether it is the Shape that saving adds, to give an output a tensor of its own."""
+    return isinstance(n, op.Shape) and all(
+        isinstance(user, op.Reshape) and user.x is n.x for user in n.users
+    )
 
 
 @GraphPass
