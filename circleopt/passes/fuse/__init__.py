@@ -4,6 +4,7 @@ from circleopt.passes.entry import Entry
 from circleopt.passes.fuse import (
     activations,
     backward,
+    branches,
     flags,
     forward,
     merging,
@@ -26,6 +27,7 @@ ENTRIES: list[Entry] = [
     Entry(inexact(windows.trim_filter)),
     Entry(inexact(forward.fuse_affine_forward)),
     Entry(inexact(merging.merge_added_layers)),
+    Entry(inexact(branches.merge_added_branches)),
     Entry(inexact(merging.merge_concatenated_layers)),
     Entry(inexact(merging.merge_stacked_layers)),
     # These make more operators, so they wait until the others have folded what they can.

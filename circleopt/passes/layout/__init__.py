@@ -1,7 +1,7 @@
 """Passes that choose the order of axes."""
 
 from circleopt.passes.entry import Entry
-from circleopt.passes.layout import forward, heads, rewiring, shuffles
+from circleopt.passes.layout import chains, forward, heads, rewiring, shuffles
 from circleopt.passes.layout.optimize import convert_nchw_to_nhwc, optimize_layout
 
 ENTRIES = [
@@ -15,5 +15,6 @@ ENTRIES = [
     Entry(shuffles.fuse_space_to_depth),
     Entry(optimize_layout),
     Entry(rewiring.remove_channel_shuffle),
+    Entry(chains.merge_transposes_across_reshape),
     Entry(convert_nchw_to_nhwc, default=False),
 ]

@@ -12,6 +12,7 @@ from circleopt import nodes as op
 from circleopt.kernels import reinterprets
 from circleopt.nodes import Node, Reshape, Transpose, i32
 from circleopt.passes.build import reshape
+from circleopt.passes.layout.chains import chains_to
 from circleopt.passes.layout.channels import (
     Weight,
     channels,
@@ -126,13 +127,20 @@ fold_transpose_into_weights = LocalPass(
 
 
 def _fuse_pixel_shuffle(n: Transpose) -> bool:
-    before, after = n.x, sole_reshape(n)
-    if not (isinstance(before, Reshape) and after and len(before.uses) == 1):
+    if (after := sole_reshape(n)) is None:
         return False
-    source, found = before.x, wide_axes(n)
-    if not found or reinterprets(before) or (source.type.rank, after.type.rank) != (4, 4):
+    if (found := wide_axes(n)) and _fuse_blocks(n.x, after, *found):
+        return True
+    # Google's converter keeps to rank 4, and so spells a shuffle with two Transposes.
+    return any(_fuse_blocks(x, after, list(shape), perm) for x, shape, perm in chains_to(n))
+
+
+def _fuse_blocks(before: Node, after: Reshape, shape: list[Dim], perm: list[int]) -> bool:
+    if not isinstance(before, Reshape) or len(before.uses) > 1 or reinterprets(before):
         return False
-    shape, perm = found
+    source = before.x
+    if (source.type.rank, after.type.rank) != (4, 4):
+        return False
     if pattern := _pixel_shuffle(source, after, shape, perm):
         block, order = pattern
         weights = [] if order == sorted(order) else weights_before(source, before)
