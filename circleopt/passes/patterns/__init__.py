@@ -2,7 +2,15 @@
 
 from circleopt.passes.entry import Entry
 from circleopt.passes.fuse.rounding import inexact
-from circleopt.passes.patterns import activations, decompose, leaks, norms, powers, recurrent
+from circleopt.passes.patterns import (
+    activations,
+    decompose,
+    groups,
+    leaks,
+    norms,
+    powers,
+    recurrent,
+)
 
 # Larger patterns come before the rewrites that would take their parts.
 ENTRIES: list[Entry] = [
@@ -12,6 +20,7 @@ ENTRIES: list[Entry] = [
     Entry(leaks.fuse_leaky_relu),
     Entry(leaks.fuse_prelu),
     Entry(activations.fuse_clamps),
+    Entry(inexact(groups.unflatten_group_norm)),
     Entry(inexact(norms.fuse_softmax)),
     Entry(inexact(norms.fuse_l2_norm)),
     Entry(inexact(norms.fuse_instnorm)),
