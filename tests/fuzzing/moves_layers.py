@@ -4,6 +4,7 @@ from circleopt import nodes as op
 from circleopt.nodes import Padding, i32
 from circleopt.shape_infer import typed
 from tests.fuzzing.grower import fixed, move, need, shape_of
+from tests.fuzzing.moves_movement import padded
 from tests.fuzzing.moves_neural import dressed, parameters
 
 
@@ -24,6 +25,30 @@ def siblings(g, x, shape):
     if added:
         return g.near(op.Add, op.Sub)(layer(), layer(), **g.activation())
     return op.Concatenation([layer() for _ in range(g.between(2, 3))], axis=-1)
+
+
+@move(5, "float", [4])
+def added_branches(g, x, shape):
+    need(fixed(depth := shape[-1]))
+    stride, depthwise = g.pick([1, 1, 2]), g.chance(0.4)
+
+    def branch():
+        kernel = [g.pick([1, 1, 2, 3, 3, 5]) for _ in "hw"]
+        options = {"stride_h": stride, "stride_w": stride, **g.activation(0.05)}
+        y, options["dilation_w_factor"] = x, g.near(1, 2)
+        if g.chance(0.4):
+            margins = [g.shuffled([size // 2, (size - 1) // 2]) for size in kernel]
+            y, options["padding"] = padded(g, x, [[0, 0], *margins, [0, 0]]), Padding.VALID
+        if g.near(depthwise, not depthwise):
+            return op.DepthwiseConv2D(y, *parameters(g, x, [1, *kernel, depth], 3), **options)
+        return op.Conv2D(y, *parameters(g, x, [depth, *kernel, depth]), **options)
+
+    total = branch()
+    for _ in range(g.between(1, 2)):
+        shortcut = stride == 1 and g.chance(0.4)
+        other = (g.step(x) if g.chance(0.5) else x) if shortcut else branch()
+        total = g.either_way(op.Add, total, other, **g.activation())
+    return total
 
 
 def _options(g, strides=(1,)):

@@ -85,6 +85,15 @@ def between_reshapes(g, x, shape):
     return reshaped(g, y, shape if y.type.element_count == x.type.element_count else [-1])
 
 
+@move(4, ranks=range(2, 6))
+def transposes_across_reshapes(g, x, shape):
+    for _ in range(g.between(1, 2)):
+        x = g.transposed(x, g.perm(len(shape)))
+        x = reshape(g, x, shape_of(x))
+        need(shape := shape_of(x))
+    return g.transposed(x, g.perm(len(shape)))
+
+
 @move(3, ranks=range(5))
 def unit_axes(g, x, shape):
     ones = [axis for axis, size in enumerate(shape) if size == 1]

@@ -282,3 +282,22 @@ def variable(g, x, shape):
     g.statements += [op.AssignVariable(handle, x), before]
     g.statements += [op.AssignVariable(handle, typed(op.Tanh(x))), after]
     return op.Sub(before, after)
+
+
+@move(3, "float", [4])
+def group_norm(g, x, shape):
+    """It reads an input of its own, for the other moves keep their images small."""
+    batch, groups, size = g.pick([1, 2, "N"]), g.between(1, 3), g.between(1, 3)
+    image = [batch, groups * size, g.between(4, 5), g.between(4, 6)]
+    x = g.input(x.type.with_shape(image))
+    row = [size, image[2] * image[3]] if g.chance(0.3) else [size * image[2] * image[3]]
+    rows = [batch, groups] if g.chance(0.5) else [dim.mul(batch, groups)]
+    flat = reshaped(g, x, [*rows, *row])
+    s, axes = Spelling(g, flat), list(range(len(rows), len(rows) + len(row)))
+
+    def mean(y):
+        return op.Mean(y, i32(g.near(axes, axes[-1:], [0])), keep_dims=True)
+
+    centred = s.sub(s.x, mean(flat))
+    scale = op.Rsqrt(s.add(mean(s.mul(centred, centred)), 1e-3))
+    return reshaped(g, typed(s.mul(centred, scale)), image)
