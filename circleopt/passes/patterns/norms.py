@@ -38,6 +38,7 @@ from circleopt.types import DType, Shape
 from circleopt.types.dtype import Array
 
 _LARGEST_L2_BYTES = 4096  # XNNPACK lacks the operator, and runs the parts of larger ones faster
+_LONGEST_MADE_GAMMA = 1 << 14  # an RmsNorm stores a number for each element of a row
 _L2_EPSILON = 1e-6  # the kernel divides by max(norm, this)
 
 
@@ -100,7 +101,8 @@ def fuse_rmsnorm(n: Node) -> Node | None:
     for x, variance, gamma in _quotients(n, -0.5):
         match _variance(variance), x.type.shape:
             case (squares, [axis], epsilon), [*leading, int(depth)] if axis == len(leading):
-                if squared(squares) is x and read_once(variance):
+                small = gamma.size == depth or depth <= _LONGEST_MADE_GAMMA
+                if small and squared(squares) is x and read_once(variance):
                     norm = op.RmsNorm(x, f32(np.broadcast_to(gamma, depth)), epsilon=epsilon)
                     return with_activation_of(n, norm)
     return None
