@@ -19,6 +19,7 @@ ENTRIES: list[Entry] = [
     Entry(inexact(products.replace_batch_matmul_with_fc)),
     Entry(products.fuse_reshape_with_fully_connected),
     Entry(inexact(backward.fuse_affine_backward)),
+    Entry(inexact(backward.fuse_scale_across_split)),
     *flags.ENTRIES,
     Entry(activations.fuse_activation_function),
     Entry(windows.fuse_dilation),

@@ -11,6 +11,7 @@ from circleopt.nodes import Act, Const, Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import (
     AFFINE,
+    MOST_ELEMENTS,
     Affine,
     activation_of,
     affine_of,
@@ -20,9 +21,11 @@ from circleopt.passes.fuse.affine import (
     read_once,
     values_of,
 )
-from circleopt.passes.fuse.carrying import CARRIERS, carried, passes_activation
+from circleopt.passes.fuse.carrying import CARRIERS, SELECTING, carried, passes_activation
 from circleopt.passes.fuse.weights import LAYERS, can_copy, followed_by
-from circleopt.phase import rewrite
+from circleopt.phase import LocalPass, rewrite
+from circleopt.rewriting import try_replace
+from circleopt.shape_infer.rules import ints
 from circleopt.types import DType, dim
 
 REACH = 10  # operators between an affine one and the weights that take it
@@ -45,6 +48,39 @@ def fuse_affine_backward(n: Node) -> Node | None:
         return None
     found = affine_of(n)
     return found and with_activation_of(n, absorbed(*found))
+
+
+def _fuse_scale_across_split(n: op.Mul) -> bool:
+    part = affine_operand(n)
+    while isinstance(part, SELECTING) and read_once(part):
+        part = part.x
+    if not isinstance(part, op.Out) or not isinstance(split := part.op, op.Split | op.SplitV):
+        return False
+    if not read_once(part) or activation_of(n) is not Act.NONE or not (found := affine_of(n)):
+        return False
+    (x, f), axes = found, ints(split.axis)
+    shapes = [each.type.shape for each in split.results]
+    if f.rank or not axes or x.type != n.type or not (rank := part.type.rank):
+        return False
+    sizes = [size for shape in shapes if shape and isinstance(size := shape[axes[0]], int)]
+    if len(sizes) < len(shapes) or not 0 < sum(sizes) <= MOST_ELEMENTS:
+        return False
+    scales = np.repeat([f.scale if each is part else 1.0 for each in split.results], sizes)
+    whole = absorbed(split.x, Affine(scales.reshape(-1, *[1] * (rank - 1 - axes[0] % rank))))
+    if whole is None or not try_replace(split, split.with_fields(x=whole)):
+        return False
+    scaled = affine_operand(n)
+    assert n.graph is not None and scaled is not None
+    n.graph.replace(n, scaled)
+    return True
+
+
+fuse_scale_across_split = LocalPass(
+    "fuse_scale_across_split",
+    (op.Mul,),
+    _fuse_scale_across_split,
+    "Fold the scale of one part of a Split, such as attention's query, into weights before it.",
+)
 
 
 def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
