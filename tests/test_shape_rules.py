@@ -279,6 +279,9 @@ def test_every_tensor_of_a_random_graph_has_its_inferred_type(seed):
         (op.BatchMatMul(tensor(2, 3), tensor(4, 2)), "inner sizes"),
         (op.Split(i32(0), tensor(5), num_splits=2), "does not divide"),
         (op.Mean(tensor(2), i32([1])), "out of range"),
+        (op.Fill(i32([3]), tensor(3)), "with a scalar"),
+        (op.Dilate(tensor(4), i32([-2]), weights()), "negative size"),
+        (op.Reshape(tensor(4, 4), typed(op.Shape(tensor("N", 3)))), "cannot be reshaped"),
     ],
     ids=lambda value: getattr(value, "code", ""),
 )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from circleopt.graph import Graph
+from circleopt.limits import MAX_TENSOR_BYTES
 from circleopt.types import Dim, dim
 
 _PREFIX = "?"  # no name of a user's can start so
@@ -46,7 +47,8 @@ def _forget(graph: Graph, stand_ins: dict[str, int]) -> None:
             sizes = [dim.substitute(size, stand_ins) for size in shape]
             signature = tuple(size if isinstance(size, int) else -1 for size in shape)
             stored = tuple(size if isinstance(size, int) and size > 0 else 1 for size in sizes)
-            if any(size != 1 for size, free in zip(stored, signature, strict=True) if free < 0):
+            tells = any(size != 1 for size, free in zip(stored, signature, strict=True) if free < 0)
+            if tells and node.type.with_shape(stored).byte_count() <= MAX_TENSOR_BYTES:
                 stored_shape = {"shape": stored, "shape_signature": signature}
                 graph.describe(node, extras={**node.extras, "stored_shape": stored_shape})
         graph.set_type(node, node.type.with_shape(shape and map(public, shape)))

@@ -51,6 +51,8 @@ def broadcast_args(n: op.BroadcastArgs) -> Type:
 
 @shape_rule(op.Fill)
 def fill(n: op.Fill) -> Type:
+    if n.value.type.rank:
+        raise ShapeError(f"it fills with a scalar, not with {n.value.type}")
     return n.value.type.with_shape(sizes_from(n.shape))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from circleopt import nodes as op
 from circleopt.errors import ShapeError
 from circleopt.nodes import Node
@@ -48,6 +50,8 @@ def reshape(n: op.Reshape) -> Type:
     impossible = sizes.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in sizes)
     if isinstance(count, int) and isinstance(known, int):
         impossible |= count != known and (not open_axes or not known or count % known > 0)
+    elif isinstance(count, int) and (fixed := math.prod(s for s in sizes if isinstance(s, int))):
+        impossible |= count % fixed != 0
     if impossible:
         raise ShapeError(f"{n.x.type} cannot be reshaped to {shape_text(target)}")
     for axis in open_axes:

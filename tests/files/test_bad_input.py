@@ -194,6 +194,14 @@ def test_constant_that_would_fold_to_gigabytes_stays_an_operator(source, tmp_pat
     assert source.stat().st_size < 2000
 
 
+def test_no_stand_in_size_is_stored_past_the_limit():
+    module = circleopt.parse(
+        "def @main(%x: f32[?, ?]) { pad(%x, [[16000000, 0], [16000000, 0]]) * 2.0 * 2.0 }"
+    )
+    circleopt.optimize(module)
+    assert not circleopt.check(to_bytes(module)).problems
+
+
 def test_out_that_cannot_be_written(source, tmp_path):
     for path, cause in [
         (tmp_path / "no folder" / "out.tflite", "No such file"),
