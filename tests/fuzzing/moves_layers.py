@@ -47,7 +47,7 @@ def added_branches(g, x, shape):
     for _ in range(g.between(1, 2)):
         shortcut = stride == 1 and g.chance(0.4)
         other = (g.step(x) if g.chance(0.5) else x) if shortcut else branch()
-        total = g.either_way(op.Add, total, other, **g.activation())
+        total = g.either_way(g.pick([op.Add, op.Add, op.Sub]), total, other, **g.activation())
     return total
 
 

@@ -10,7 +10,7 @@ from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Node, Padding
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import Affine, activation_of, affine_of, f32, read_once
-from circleopt.passes.fuse.weights import bias_of, float_weights, followed_by
+from circleopt.passes.fuse.weights import Layer, bias_of, float_weights, followed_by
 from circleopt.passes.fuse.windows import margins_of, windows_of
 from circleopt.phase import rewrite
 from circleopt.types.dtype import Array
@@ -59,7 +59,7 @@ def _places(offsets: tuple[range, range], host: _Branch) -> tuple[Array, ...] | 
     return np.ix_(*([own.index(offset) for offset in wanted] for wanted, own in pairs))
 
 
-def _with_convolution(host: _Branch, guest: _Branch) -> Node | None:
+def _with_convolution(host: _Branch, guest: _Branch, sign: int) -> Layer | None:
     alike = type(host.layer) is type(guest.layer) and host.filter.shape[3] == guest.filter.shape[3]
     if not alike or guest.image is not host.image or guest.strides != host.strides:
         return None
@@ -69,16 +69,16 @@ def _with_convolution(host: _Branch, guest: _Branch) -> Node | None:
 
     def total() -> Array:
         values = host.filter.array.copy()
-        values[:, rows, columns] += guest.filter.array
+        values[:, rows, columns] += sign * guest.filter.array
         return values
 
     filter = Const.computed(host.filter.type, total, host.filter.name)
-    return host.layer.with_fields(filter=filter, bias=f32(host.bias + guest.bias))
+    return host.layer.with_fields(filter=filter, bias=f32(host.bias + sign * guest.bias))
 
 
-def _with_shortcut(host: _Branch, shortcut: Node) -> Node | None:
+def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
     """The shortcut is the image itself, or the image through a batch norm."""
-    f: Affine | None = Affine()
+    f: Affine | None = Affine(sign)
     while shortcut is not host.image:
         step = activation_of(shortcut) is Act.NONE and read_once(shortcut) and affine_of(shortcut)
         if not step or not f:
@@ -105,15 +105,18 @@ def _with_shortcut(host: _Branch, shortcut: Node) -> Node | None:
     return followed_by(host.layer.with_fields(filter=filter), Affine(shift=f.shift))
 
 
-@rewrite(op.Add)
-def merge_added_branches(n: op.Add) -> Node | None:
+@rewrite(op.Add, op.Sub)
+def merge_added_branches(n: op.Add | op.Sub) -> Node | None:
     """Add a smaller convolution or a shortcut into the filter of the convolution beside it."""
+    sign = 1 if isinstance(n, op.Add) else -1
     for x, other in ((n.x, n.y), (n.y, n.x)):
         if (host := _branch(x)) is None:
             continue
         if x.type.shape != other.type.shape or None in (x.type.shape or ())[1:]:
             return None
         guest = _branch(other)
-        if merged := (guest and _with_convolution(host, guest)) or _with_shortcut(host, other):
-            return with_activation_of(n, merged)
+        merged = _with_convolution(host, guest, sign) if guest else None
+        if merged := merged or _with_shortcut(host, other, sign):
+            subtracted = sign < 0 and x is n.y
+            return with_activation_of(n, followed_by(merged, Affine(-1)) if subtracted else merged)
     return None
