@@ -33,9 +33,9 @@ def _region(end: op.Reshape) -> tuple[op.Reshape, list[Node]] | None:
     return starts[0], [n for n in reached if n is not starts[0]]
 
 
-def _group_size(mean: op.Mean, flat: op.Reshape) -> int | None:
+def _group_size(mean: op.Mean, flat: Node, whole: Node) -> int | None:
     """How many channels lie in each of the rows that `mean` averages."""
-    shape, image = flat.type.shape or (), flat.x.type.shape or ()
+    shape, image = flat.type.shape or (), whole.type.shape or ()
     axes = reduced_axes(mean) if isinstance(mean.axes, Const) and mean.keep_dims else None
     if not axes or mean.x.type.shape != shape or None in (*shape, *image):
         return None
@@ -75,12 +75,15 @@ def unflatten_group_norm(n: op.Reshape) -> Node | None:
         return None
     flat, steps = found
     pixels = dim.mul(*(n.type.shape or ())[2:])
-    if flat.x.type != n.type or (isinstance(pixels, int) and pixels < _FEWEST_PIXELS):
+    image: Node | None = flat.x
+    if flat.x.type != n.type:  # the Reshape that made the image may have merged with this one
+        image = reshape(flat.x, n.type.shape) if isinstance(flat.x, op.Transpose) else None
+    if image is None or (isinstance(pixels, int) and pixels < _FEWEST_PIXELS):
         return None
-    sizes = {_group_size(step, flat) for step in steps if isinstance(step, op.Mean)}
+    sizes = {_group_size(step, flat, n) for step in steps if isinstance(step, op.Mean)}
     if len(sizes) != 1 or (size := sizes.pop()) is None or n.x.type.shape != flat.type.shape:
         return None
-    moved: dict[Node, Node | None] = {flat: flat.x}
+    moved: dict[Node, Node | None] = {flat: image}
 
     def on_image(step: Node) -> Node | None:
         if step not in moved:
