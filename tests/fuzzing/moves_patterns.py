@@ -287,7 +287,7 @@ def variable(g, x, shape):
 @move(3, "float", [4])
 def group_norm(g, x, shape):
     """It reads an input of its own, for the other moves keep their images small."""
-    batch, groups, size = g.pick([1, 2, "N"]), g.between(1, 3), g.between(1, 3)
+    batch, groups, size = g.pick([1, 2, dim.symbol("N")]), g.between(1, 3), g.between(1, 3)
     image = [batch, groups * size, g.between(4, 5), g.between(4, 6)]
     x = g.input(x.type.with_shape(image))
     row = [size, image[2] * image[3]] if g.chance(0.3) else [size * image[2] * image[3]]
