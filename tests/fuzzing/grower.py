@@ -154,7 +154,7 @@ class Grower:
 
     def symmetric(self, values, axis):
         others = tuple(each for each in range(values.ndim) if each != axis)
-        scales = np.maximum(np.abs(values).max(others, keepdims=True), 0.1) / 127
+        scales = np.abs(values).max(others, keepdims=True, initial=0.1) / 127
         quantization = Quantization(scales.reshape(-1), 0, axis or 0)
         return Const(np.round(values / scales), type=Type("i8", None, quantization))
 
