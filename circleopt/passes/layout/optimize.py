@@ -131,9 +131,9 @@ class _Draft:
         alike = [each for each in stock if each.memory == form.memory]
         if form in stock or (alike and read.loose):
             return stock[form if form in stock else alike[0]][0]
-        source, held = stock[alike[0] if alike else next(iter(stock))]
-        copy: Node | None = reshape(source, form.shape) if alike else None
+        copy: Node | None = reshape(stock[alike[0]][0], form.shape) if alike else None
         if copy is None:
+            source, held = next(iter(stock.values()))  # never another copy: the two would merge
             self.transposes += 1
             there = (
                 t for t, its in root.transposes if t.x is source and form_of(root, its) == form
