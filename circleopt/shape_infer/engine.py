@@ -28,8 +28,8 @@ def inferred_types(node: Node) -> tuple[Type, ...] | None:
     for result in types:
         if result.shape is not None and len(result.shape) > MAX_RANK:
             raise ShapeError(f"rank {len(result.shape)} is past the limit of {MAX_RANK}")
-        if any(isinstance(size, int) and size < 0 for size in result.shape or ()):
-            raise ShapeError(f"it would give {result}, with a negative size")
+        if any(isinstance(size, int) and not 0 <= size < 1 << 63 for size in result.shape or ()):
+            raise ShapeError(f"it would give {result}, and no axis can have such a size")
     return types
 
 
