@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -59,20 +60,22 @@ def _places(offsets: tuple[range, range], host: _Branch) -> tuple[Array, ...] | 
     return np.ix_(*([own.index(offset) for offset in wanted] for wanted, own in pairs))
 
 
+def _added(filter: Const, index: tuple[slice | Array, ...], terms: Callable[[], Array]) -> Const:
+    def total() -> Array:
+        values = filter.array.copy()
+        values[index] += terms()
+        return values
+
+    return Const.computed(filter.type, total, filter.name)
+
+
 def _with_convolution(host: _Branch, guest: _Branch, sign: int) -> Layer | None:
     alike = type(host.layer) is type(guest.layer) and host.filter.shape[3] == guest.filter.shape[3]
     if not alike or guest.image is not host.image or guest.strides != host.strides:
         return None
     if (places := _places(guest.offsets, host)) is None:
         return None
-    rows, columns = places
-
-    def total() -> Array:
-        values = host.filter.array.copy()
-        values[:, rows, columns] += sign * guest.filter.array
-        return values
-
-    filter = Const.computed(host.filter.type, total, host.filter.name)
+    filter = _added(host.filter, (slice(None), *places), lambda: sign * guest.filter.array)
     return host.layer.with_fields(filter=filter, bias=f32(host.bias + sign * guest.bias))
 
 
@@ -90,18 +93,11 @@ def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
     if host.image.type.shape != host.layer.type.shape:
         return None
     scale, channels = f.scale, np.arange(host.bias.size)
-    row, column = (place.item() for place in places)
     if isinstance(host.layer, op.DepthwiseConv2D):
-        diagonal = np.zeros_like(channels), row, column, channels
+        diagonal = np.zeros_like(channels), *places, channels
     else:
-        diagonal = channels, row, column, channels % host.filter.shape[3]
-
-    def total() -> Array:
-        values = host.filter.array.copy()
-        values[diagonal] += scale
-        return values
-
-    filter = Const.computed(host.filter.type, total, host.filter.name)
+        diagonal = channels, *places, channels % host.filter.shape[3]
+    filter = _added(host.filter, diagonal, lambda: scale)
     return followed_by(host.layer.with_fields(filter=filter), Affine(shift=f.shift))
 
 

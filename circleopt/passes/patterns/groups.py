@@ -15,7 +15,7 @@ from circleopt.types import DType, dim
 _STEPS = (op.Add, op.Sub, op.Mul, op.Div, op.SquaredDifference, op.Square, op.Sqrt, op.Rsqrt)
 _MOST_STEPS = 16
 _MOST_CHANNELS = 1 << 14
-_FEWEST_PIXELS = 16  # below this, the added operators cost what the Transposes did
+_FEWEST_PIXELS = 16  # a smaller image has few bytes to transpose, and this adds operators
 
 
 def _region(end: op.Reshape) -> tuple[op.Reshape, list[Node]] | None:
@@ -23,8 +23,8 @@ def _region(end: op.Reshape) -> tuple[op.Reshape, list[Node]] | None:
     reached: list[Node] = [end.x]
     for n in reached:
         if isinstance(n, (*_STEPS, op.Mean)) and len(reached) <= _MOST_STEPS:
-            operands = (n.x,) if isinstance(n, op.Mean) else n.operands
-            reached += {x: x for x in operands if x and x not in reached and number(x) is None}
+            operands = dict.fromkeys([n.x] if isinstance(n, op.Mean) else n.operands)
+            reached += [x for x in operands if x and x not in reached and number(x) is None]
         elif not isinstance(n, op.Reshape):
             return None
     starts = [n for n in reached if isinstance(n, op.Reshape)]
@@ -86,18 +86,15 @@ def unflatten_group_norm(n: op.Reshape) -> Node | None:
     moved: dict[Node, Node | None] = {flat: image}
 
     def on_image(step: Node) -> Node | None:
+        if (value := number(step)) is not None:
+            return moved.setdefault(step, f32(value))
         if step not in moved:
             if isinstance(step, op.Mean):
                 x = on_image(step.x)
                 moved[step] = x and _group_mean(x, size)
-            elif isinstance(step, op.Binary):
-                x, y = on_image(step.x), on_image(step.y)
-                moved[step] = x and y and step.with_fields(x=x, y=y)
-            elif isinstance(step, op.Unary):
-                x = on_image(step.x)
-                moved[step] = x and step.with_fields(x=x)
             else:
-                moved[step] = f32(number(step) or 0)
+                operands = {name: on_image(getattr(step, name)) for name in step.operand_names}
+                moved[step] = step.with_fields(**operands) if all(operands.values()) else None
         return moved[step]
 
     result = on_image(n.x)
