@@ -34,7 +34,7 @@ def spoiled(spoil):
 def zipped():
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("model.tflite", GOOD)
+        archive.writestr(zipfile.ZipInfo("model.tflite"), GOOD)
     return file.getvalue()
 
 
@@ -107,7 +107,7 @@ NO_MODELS = {
     ),
     "lfs": ("Git LFS pointer", lambda: b"version https://git-lfs.github.com/spec/v1\nsize 9\n"),
     "html": ("HTML", lambda: b"\n\n<!DOCTYPE html>\n<html><title>Sign in</title></html>"),
-    "gzip": ("gzip", lambda: gzip.compress(GOOD)),
+    "gzip": ("gzip", lambda: gzip.compress(GOOD, mtime=0)),
     "zip": ("ZIP", zipped),
     "task": ("ZIP", lambda: b"\0\0" + zipped()),
     "tar": ("archive", lambda: tarfile.TarInfo("model.tflite").tobuf() + GOOD),
@@ -278,7 +278,7 @@ def test_saving_keeps_a_file_s_mode_and_a_link_to_it(source, tmp_path):
 
 def test_mapped_input_may_be_its_own_output(source):
     draft = small()
-    draft.metadata("large", os.urandom(64) * (33 << 14))
+    draft.metadata("large", bytes(range(64)) * (33 << 14))
     source.write_bytes(bytes(draft))
     expected = to_bytes(files.load(bytes(draft)))
     files.save(files.load(source), source)

@@ -232,7 +232,7 @@ def test_dispatch_op_still_finds_its_code():
 def with_labels(content):
     file = io.BytesIO(bytes(content))
     with zipfile.ZipFile(file, "a") as archive:
-        archive.writestr("labels.txt", "cat\ndog\n")
+        archive.writestr(zipfile.ZipInfo("labels.txt"), "cat\ndog\n")  # a bare name gets the time
         archive.comment = b"a comment"
     return file.getvalue()
 

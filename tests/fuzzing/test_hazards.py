@@ -63,7 +63,7 @@ def test_the_file_is_the_interface():
     module.signatures = [Signature("go", graph, {"b": graph.inputs[1]}, {"z": graph.outputs[1]})]
     module.metadata = [Metadata("TFLITE_METADATA", Blob(b"about"))]
     with zipfile.ZipFile(labels, "w") as archive:
-        archive.writestr("labels.txt", "cat")
+        archive.writestr(zipfile.ZipInfo("labels.txt"), "cat")
     module = circleopt.load(to_bytes(module) + labels.getvalue())
     before = interface(module)
 
