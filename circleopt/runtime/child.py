@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -38,6 +39,7 @@ class Child:
         process = self._process = self._process or self._start()
         assert process.stdin is not None and process.stdout is not None
         self._log.truncate(self._log.seek(0))
+        deadline = time.monotonic() + seconds
         timer = threading.Timer(seconds, process.kill)
         timer.start()
         try:
@@ -46,8 +48,7 @@ class Child:
             failure, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
-            timer.join(0.05)
-            late = not timer.is_alive()
+            late = time.monotonic() >= deadline
             cause = f"took over {seconds:g} s" if late else f"crashed with status {status}"
             self._log.seek(0)
             last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
