@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from circleopt.runtime.verdict import Verdict
+from typing import NamedTuple
 
 
 class CircleOptError(Exception):
@@ -64,14 +61,6 @@ class ModelError(CircleOptError):
 
 class ShapeError(ModelError):
     """An operator's operands contradict each other."""
-
-
-class VerificationError(CircleOptError):
-    """An optimized model gives other answers than the original, or one of them cannot be run."""
-
-    def __init__(self, message: str, verdict: Verdict, pass_name: str | None = None) -> None:
-        super().__init__(message)
-        self.verdict, self.pass_name = verdict, pass_name
 
 
 class CircleOptWarning(UserWarning):

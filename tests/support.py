@@ -14,10 +14,12 @@ from circleopt import Graph, Module, Quantization, Type
 from circleopt.cli import main
 from circleopt.files import serialize
 from circleopt.nodes import Const, Input
-from circleopt.runtime.child import Child
+from circleopt.verification.child import Child
 from tests.litert import run_on_litert
 
-MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
+ROOT = Path(__file__).resolve().parents[1]
+TINY = ROOT / "examples" / "tiny.ctxt"
+MODELS = ROOT.parent / "shared" / "models"
 
 _cleanup = contextlib.ExitStack()
 atexit.register(_cleanup.close)

@@ -11,7 +11,7 @@ from circleopt import CircleOptError, PhaseRunner, Type
 from circleopt.formats.text import parse, to_text
 from circleopt.module import Metadata
 from circleopt.nodes import Act, Relu
-from circleopt.passes.registry import ENTRIES
+from circleopt.passes.registry import PASSES
 from circleopt.types import Blob
 from tests.support import op_counts, run, to_bytes
 
@@ -92,7 +92,7 @@ def test_no_pass_touches_a_marked_graph(mark):
     def @other(%x: f32[2, 3], skip_optimization=false) {{ {WASTEFUL} }}"""
     module = circleopt.load(to_bytes(parse(source)))
     _, kept, other = module.graphs
-    before, passes = to_text(kept), [entry.implementation for entry in ENTRIES.values()]
+    before, passes = to_text(kept), list(PASSES.values())
     assert [each.name for each in passes if each.run(kept)] == []
     assert not PhaseRunner(kept).run(passes)
     circleopt.optimize(module)

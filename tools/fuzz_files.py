@@ -29,9 +29,9 @@ import numpy as np
 import circleopt
 from circleopt import Graph, Module, Quantization, Signature, Type
 from circleopt import nodes as op
+from circleopt.driver.check import check
 from circleopt.errors import CircleOptError, InternalError
 from circleopt.files import serialize
-from circleopt.findings import check
 from circleopt.formats.flatbuffer.decode import Decoder
 from circleopt.formats.flatbuffer.dialect import dialect, identify
 from circleopt.formats.flatbuffer.encode import encode

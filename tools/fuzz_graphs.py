@@ -14,9 +14,10 @@ from collections import Counter
 from random import Random
 
 from circleopt import CircleOptWarning
-from circleopt.bisection import first_breaking_change
+from circleopt.driver.bisection import first_breaking_change
 from circleopt.formats.text import to_text
-from circleopt.passes.registry import ENTRIES
+from circleopt.passes.pipeline import LOSSY
+from circleopt.passes.registry import PASSES
 from tests.fuzzing.graphs import random_module
 from tests.fuzzing.promises import DEFAULT, Subject, exact_passes, optimize
 from tests.fuzzing.shrinking import shrunk
@@ -84,7 +85,7 @@ def main():
         seed += 1
     print(f"\n{ran} graphs, and {refused} that LiteRT refused; the next seed is {seed}")
     print(f"changed by the pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}")
-    idle = [name for name, entry in ENTRIES.items() if not entry.lossy and not changes[name]]
+    idle = [name for name, each in PASSES.items() if each not in LOSSY and not changes[name]]
     if not selections:
         print(f"changed nothing alone: {', '.join(idle)}")
     print(f"failures: {failures.total()}")

@@ -17,11 +17,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from circleopt.equality import assert_structural_equal
 from circleopt.errors import CircleOptError, CircleOptWarning, InternalError
 from circleopt.files import serialize
 from circleopt.formats import text
 from circleopt.formats.text.operators import NAMES, kind_of
+from circleopt.validate.equality import assert_structural_equal
 
 ROOT = Path(__file__).resolve().parents[1]
 PIECES = re.compile(r'[%@]?"[^"\n]*"|[%@]?[A-Za-z_]\w*|-?\d[\w.]*|#\[|->|\s+|.')

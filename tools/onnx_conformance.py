@@ -25,7 +25,7 @@ from onnx.backend.test.case import node as node_cases
 import circleopt
 from circleopt.errors import ModelError
 from circleopt.files import serialize
-from circleopt.runtime.child import Child
+from circleopt.verification.child import Child
 from tests.litert import run_on_litert
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx.md"

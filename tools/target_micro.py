@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import circleopt
-from circleopt.runtime.child import RunError
 from circleopt.targets.target import rejections
+from circleopt.verification.child import RunError
 from tests.support import child, random_inputs, run, to_bytes
 from tests.targets.micro import agrees, run_on_micro
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 import circleopt
-from circleopt.bisection import first_breaking_change
+from circleopt.driver.bisection import first_breaking_change
 from circleopt.passes.circle2circle import O1
-from circleopt.runtime.comparison import compare
-from circleopt.runtime.staging import Entry, Model, Stage
-from circleopt.runtime.verification import Reference
+from circleopt.verification.comparison import compare
+from circleopt.verification.reference import Reference
+from circleopt.verification.staging import Entry, Model, Stage
 from tests.fuzzing.promises import interface
 
 MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"

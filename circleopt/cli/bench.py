@@ -30,7 +30,7 @@ def command(
     One thread runs them, with the built-in kernels and with XNNPACK. The figures are medians,
     with the quartiles in brackets; the speedup is A's time over B's.
     """
-    from circleopt.runtime.bench import bench
+    from circleopt.verification.bench import bench
 
     result = bench(a, b, data=data, signature=signature, seconds=seconds)
     click.echo(json.dumps(result.as_json()) if as_json else str(result))

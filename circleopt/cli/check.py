@@ -19,8 +19,8 @@ def command(model: str, target: str | None, as_json: bool, drop_unknown_fields: 
 
     Exits with 1 if there is one, and with 2 if MODEL is no model at all.
     """
+    from circleopt.driver.check import check
     from circleopt.errors import printable
-    from circleopt.findings import check
 
     findings = check(model, target=target, drop_unknown_fields=drop_unknown_fields)
     for warning in findings.warnings:

@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from circleopt.cli.edits import Edits, apply_edits, edit_options, load_for
-from circleopt.errors import CircleOptWarning, VerificationError
+from circleopt.errors import CircleOptWarning
+from circleopt.verification.verdict import VerificationError
 
 _Function = Callable[..., Any]
 
@@ -97,7 +98,7 @@ def command(
     from circleopt import files
     from circleopt.cli.progress import ProgressBar
     from circleopt.cli.summary import summary_lines
-    from circleopt.pipeline import optimize
+    from circleopt.driver.optimize import optimize
     from circleopt.report.summary import Figures
 
     if level == "0" and passes:

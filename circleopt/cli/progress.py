@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from circleopt.graph import Graph
 from circleopt.nodes import Node
-from circleopt.phase import Pass, PhaseListener
+from circleopt.rewriting.runner import Pass, PhaseListener
 
 if TYPE_CHECKING:
     from rich.progress import Progress

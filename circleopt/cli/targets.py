@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from circleopt.errors import Problem
-    from circleopt.targets.outcome import Fit
+    from circleopt.report.fit import Fit
 
 BRIEF = 4  # operators named for each group in a summary; `check` names them all
 BRIEF_REGIONS = 10

@@ -19,7 +19,7 @@ def command(a: str, b: str, data: str | None, as_json: bool) -> int:
     status is 1 if the answers differ or a model cannot be run.
     """
     from circleopt.errors import warn
-    from circleopt.runtime.verification import verify
+    from circleopt.verification.reference import verify
 
     verdict = verify(a, b, data=data)
     for warning in verdict.warnings:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import permutation
 from circleopt.edit.guard import all_or_nothing, note_change
 from circleopt.edit.ports import (
     Directory,
@@ -22,7 +23,6 @@ from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Input, Node, Output, i32
 from circleopt.shape_infer import typed
-from circleopt.shape_infer.movement import permutation
 from circleopt.types import Type
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)

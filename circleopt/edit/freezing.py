@@ -9,15 +9,15 @@ from circleopt import nodes as op
 from circleopt.edit.ports import shape_extras, stand_ins
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
-from circleopt.limits import MAX_TENSOR_BYTES
 from circleopt.nodes import Input, Node
-from circleopt.passes.axes import unknown_axes_named
 from circleopt.passes.registry import find_pass
-from circleopt.phase import PhaseRunner
+from circleopt.passes.symbolic_axes import unknown_axes_named
+from circleopt.rewriting.runner import PhaseRunner
 from circleopt.shape_infer import infer
 from circleopt.shape_infer.arrays import suits
 from circleopt.shape_infer.engine import settle
 from circleopt.types import Dim, DType, Shape, Type, dim
+from circleopt.types.limits import MAX_TENSOR_BYTES
 
 _Specialized = dict[tuple[Graph, tuple[Type, ...]], Graph]
 

@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.shapes import reshape_target
+from circleopt.builder.movement import reshape, reshape_sizes
 from circleopt.edit.factors import (
     Axis,
     Factor,
@@ -29,12 +32,9 @@ from circleopt.edit.routes import FIXED, MIXED, Route, routes
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
-from circleopt.passes.axes import unknown_axes_named
-from circleopt.passes.build import reshape, reshape_sizes
+from circleopt.passes.symbolic_axes import unknown_axes_named
 from circleopt.shape_infer import has_rule, infer, inferred_types, typed
 from circleopt.shape_infer.contents import content_of
-from circleopt.shape_infer.movement import reshape_target
-from circleopt.shape_infer.neural import reduced_axes
 from circleopt.types import Dim, DType, Shape, dim
 from circleopt.types.tensor import shape_text
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
+from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.constants import stored_constant
 from circleopt.edit.factors import Axis, changes, has_samples, new_size, old_size
 from circleopt.errors import ShapeError, printable, warn
 from circleopt.nodes import Const, Node
-from circleopt.passes.build import stored_constant
+from circleopt.nodes.dispatch import Table
 from circleopt.shape_infer import typed
-from circleopt.shape_infer.neural import reduced_axes
 from circleopt.types import Dim, Shape, Type, dim
 from circleopt.types.tensor import shape_text
 

@@ -7,12 +7,11 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
+from circleopt.analysis.axes import permutation, reduced_axes, single_axis
+from circleopt.analysis.constants import ints
+from circleopt.analysis.strided_slice import strided_slice_steps
 from circleopt.nodes import Node
-from circleopt.shape_infer.movement import permutation
-from circleopt.shape_infer.neural import reduced_axes
-from circleopt.shape_infer.rules import ints, single_axis
-from circleopt.shape_infer.slicing import strided_slice_steps
+from circleopt.nodes.dispatch import Table
 
 
 class End(Enum):

@@ -10,10 +10,10 @@ from circleopt.edit.ports import Directory, entry_graphs, stand_ins, unknown
 from circleopt.edit.resizing import resize
 from circleopt.errors import ShapeError, UsageError
 from circleopt.graph import Graph
-from circleopt.limits import MAX_RANK
 from circleopt.module import Module
 from circleopt.nodes import Node
 from circleopt.types import Dim, Expr, Shape, Type, dim
+from circleopt.types.limits import MAX_RANK
 from circleopt.types.tensor import shape_text
 
 LARGEST_SIZE = (1 << 31) - 1

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
+from circleopt.analysis.activations import CLAMPS, HONOUR_ACTIVATIONS, RANGES
+from circleopt.analysis.quantization import reinterprets
 from circleopt.errors import ShapeError
-from circleopt.kernels import CLAMPS, HONOUR_ACTIVATIONS, RANGES, reinterprets
 from circleopt.nodes import Act, Const, Node
+from circleopt.nodes.dispatch import Table
 from circleopt.shape_infer import inferred_types, typed
 from circleopt.types import DType, Type
 from circleopt.types.dtype import Array

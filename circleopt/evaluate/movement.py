@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.quantization import stored_zero
+from circleopt.analysis.strided_slice import strided_slice_steps
 from circleopt.evaluate.engine import kernel
-from circleopt.kernels import stored_zero
-from circleopt.shape_infer.slicing import strided_slice_steps
 from circleopt.types.dtype import Array
 
 

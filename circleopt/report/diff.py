@@ -6,7 +6,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from circleopt.equality import differences, same_value
 from circleopt.errors import printable
 from circleopt.formats.text.operators import name_of
 from circleopt.formats.text.printer import FunctionPrinter, Printer
@@ -14,6 +13,7 @@ from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Const, Input, Node, Out, Output
 from circleopt.report.matching import match_nodes
+from circleopt.validate.equality import differences, same_value
 
 
 class Diff(NamedTuple):

@@ -5,107 +5,15 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
+from circleopt.analysis.memory import activation_memory, schedule
+from circleopt.analysis.work import macs
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Node
-from circleopt.types import Dim, DType, Expr, Type
-
-
-def macs(node: Node) -> int:
-    """The multiply-accumulates of a convolution, product or recurrent cell; 0 for the rest."""
-    match node:
-        case op.Conv2D():
-            return _elements(node) * _product(_shape(node.filter)[1:])
-        case op.DepthwiseConv2D():
-            return _elements(node) * _product(_shape(node.filter)[1:3])
-        case op.Conv3D():
-            return _elements(node) * _product(_shape(node.filter)[:4])
-        case op.TransposeConv() | op.Conv3DTranspose():
-            return _rows(node.x) * _elements(node.filter)
-        case op.FullyConnected():
-            return _elements(node) * _product(_shape(node.weights)[-1:])
-        case op.BatchMatMul():
-            matrix = _shape(node.x)[-2:]
-            return _elements(node) * _product(matrix[:1] if node.adj_x else matrix[1:])
-        case op.Svdf() | op.Rnn() | op.UnidirectionalSequenceRnn() | op.Gru():
-            return _cell_macs(node.x, node.operands[1:])
-        case (
-            op.UnidirectionalSequenceLstm() | op.Lstm() | op.BidirectionalSequenceLstm()
-            | op.BidirectionalSequenceRnn()
-        ) if node.operands and (x := node.operands[0]):  # fmt: skip
-            return _cell_macs(x, node.operands[1:])
-    return 0
-
-
-def _cell_macs(x: Node, parameters: Iterable[Node | None]) -> int:
-    """Each step of a recurrent cell multiplies by each of its matrices once."""
-    matrices = [p for p in parameters if p and p.type.rank == 2 and _is_weight(p)]
-    return _rows(x) * sum(map(_elements, matrices))
-
-
-def _shape(node: Node) -> Sequence[Dim]:
-    return node.type.shape or ()
-
-
-def _product(sizes: Iterable[Dim]) -> int:
-    return math.prod(size for size in sizes if isinstance(size, int))
-
-
-def _elements(node: Node) -> int:
-    return _product(_shape(node))
-
-
-def _rows(node: Node) -> int:
-    return _product(_shape(node)[:-1])
-
-
-def _is_weight(node: Node) -> bool:
-    """Runtimes unpack a stored weight once, so that result is no activation either."""
-    while isinstance(node, op.Dequantize | op.Densify):
-        node = node.x
-    return isinstance(node, op.Const | op.Encoded)
-
-
-def activation_memory(graph: Graph) -> list[int]:
-    """For each operator in running order, the bytes of the tensors that are alive as it runs.
-
-    No tensor shares memory with another, and the tensors of called subgraphs are left out.
-    """
-    steps = {node: step for step, node in enumerate(graph.operators())}
-    changes = [0] * (len(steps) + 1)
-    for node in graph.nodes:
-        if isinstance(node, op.Multiple | op.Output) or _is_weight(node) or not steps:
-            continue
-        first = steps.get(node.op if isinstance(node, op.Out) else node, 0)
-        last = max((steps.get(user, len(steps) - 1) for user, _ in node.uses), default=first)
-        if "is_variable" in node.extras:
-            first, last = 0, len(steps) - 1
-        if node.uses or not isinstance(node, op.Scratch):
-            changes[first] += node.type.byte_count()
-            changes[last + 1] -= node.type.byte_count()
-    return list(accumulate(changes[:-1]))
-
-
-def schedule(graph: Graph) -> dict[Node, int]:
-    """`activation_memory` by operator, with each callee's operators after its first call."""
-    steps: dict[Node, int] = {}
-    seen = {graph}
-    stack = list(zip(graph.operators(), activation_memory(graph), strict=True))[::-1]
-    while stack:
-        node, alive = stack.pop()
-        steps[node] = alive
-        for callee in reversed(node.subgraphs):
-            if callee not in seen:
-                seen.add(callee)
-                passed = {x for x in (*node.operands, *node.results) if x and not _is_weight(x)}
-                outside = alive - sum(x.type.byte_count() for x in passed)
-                inside = zip(callee.operators(), activation_memory(callee), strict=True)
-                stack += [(inner, outside + size) for inner, size in inside][::-1]
-    return steps
+from circleopt.types import DType, Expr, Type
 
 
 def op_name(node: Node) -> str:

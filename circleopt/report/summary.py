@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from circleopt.analysis.axes import moves_data
+from circleopt.analysis.constants import stored_constant
 from circleopt.module import Module
 from circleopt.nodes import Const, Encoded, Node, Transpose
-from circleopt.passes.build import moves_data, stored_constant
 
 if TYPE_CHECKING:
-    from circleopt.runtime.verdict import Verdict
-    from circleopt.targets.outcome import Fit
+    from circleopt.report.fit import Fit
+    from circleopt.verification.verdict import Verdict
 
 
 def transposed_bytes(node: Node) -> int:

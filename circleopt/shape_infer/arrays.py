@@ -6,18 +6,17 @@ import math
 from collections.abc import Sequence
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of
+from circleopt.analysis.constants import ints, values
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.shape_infer.rules import (
-    axis_of,
-    ints,
     own_dtype,
     shape_of_rank,
     shape_rule,
     sizes_from,
     unknown_sizes,
-    values,
 )
 from circleopt.types import Dim, DType, Type, dim
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
-from circleopt.limits import MAX_RANK
+from circleopt.analysis.constants import ints, values
+from circleopt.analysis.strided_slice import Run, strided_slice_steps
 from circleopt.nodes import Act, Node
-from circleopt.shape_infer.rules import ints, values
-from circleopt.shape_infer.slicing import Run, strided_slice_steps
+from circleopt.nodes.dispatch import Table
 from circleopt.types import Dim, DType, Type, dim
+from circleopt.types.limits import MAX_RANK
 
 Content = Sequence[Dim] | None
 _content: Table[Callable[[Any], Content]] = Table()

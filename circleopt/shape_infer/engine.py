@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
-from circleopt.limits import MAX_RANK
 from circleopt.nodes import Multiple, Node, Out
 from circleopt.nodes.base import unattached
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.rules import shape_rule
 from circleopt.types import DType, Type
+from circleopt.types.limits import MAX_RANK
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 

@@ -5,38 +5,26 @@ from __future__ import annotations
 import math
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of, permutation, single_axis
+from circleopt.analysis.constants import ints, values
+from circleopt.analysis.shapes import reshape_target
 from circleopt.errors import ShapeError
 from circleopt.nodes import Node
 from circleopt.shape_infer.rules import (
-    axis_of,
     broadcast,
-    ints,
     same_size,
     shape_of_rank,
     shape_rule,
-    single_axis,
     sizes_from,
     unknown_sizes,
-    values,
 )
-from circleopt.types import Dim, DType, Shape, Type, dim
+from circleopt.types import Dim, Shape, Type, dim
 from circleopt.types.tensor import shape_text
 
 
 @shape_rule(op.ReverseV2, op.ReverseSequence, op.DynamicUpdateSlice)
 def same(n: op.ReverseV2) -> Type:
     return n.x.type
-
-
-def reshape_target(n: op.Reshape) -> tuple[Dim, ...] | None:
-    """The sizes that the kernel is given, with -1 for the one that it works out."""
-    if n.shape is not None and n.shape.type.rank is None:
-        return None
-    if n.shape is not None and n.shape.type.rank == 1 and n.shape.type.dtype is DType.INT32:
-        return values(n.shape)
-    if n.new_shape is None and n.shape is not None:
-        return None  # runtimes differ on what such an operand means
-    return () if n.new_shape in (None, (0,)) else tuple(n.new_shape or ())
 
 
 @shape_rule(op.Reshape)
@@ -77,18 +65,6 @@ def expand_dims(n: op.ExpandDims) -> Type:
     if shape is None or (axis := single_axis(n.axis, len(shape) + 1)) is None:
         return unknown_sizes(n.x.type, None if shape is None else len(shape) + 1)
     return n.x.type.with_shape((*shape[:axis], 1, *shape[axis:]))
-
-
-def permutation(n: op.Transpose) -> tuple[int, ...] | None:
-    """A Transpose's perm without negative axes, if it is a constant that kernels read rightly."""
-    perm = n.perm.ints if isinstance(n.perm, op.Const) else None
-    if perm is None or n.perm.type.dtype is not DType.INT32:
-        return None
-    rank = len(perm) if n.x.type.rank is None else n.x.type.rank
-    axes = tuple([axis + rank if axis < 0 else axis for axis in perm])
-    if sorted(axes) != list(range(rank)):
-        raise ShapeError(f"perm {list(perm)} does not reorder {rank} axes")
-    return axes
 
 
 @shape_rule(op.Transpose)

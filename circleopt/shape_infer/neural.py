@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import reduced_axes, single_axis
 from circleopt.errors import ShapeError
 from circleopt.nodes import Node, Padding
 from circleopt.shape_infer.rules import (
-    axis_of,
     broadcast,
-    ints,
     same_size,
     shape_of_rank,
     shape_rule,
-    single_axis,
     sizes_from,
     unknown_sizes,
 )
@@ -132,14 +130,6 @@ def resize(n: op.Resize) -> Type:
 @shape_rule(op.Rowwise, op.LocalResponseNormalization, op.InstanceNorm, op.RoPE, op.Cumsum)
 def same(n: op.Rowwise) -> Type:
     return _result(n, n.x, n.x.type.shape)
-
-
-def reduced_axes(n: op.Reduce) -> list[int] | None:
-    """The axes that a reduction removes: counted from the front, sorted, each once."""
-    axes, rank = ints(n.axes), n.x.type.rank
-    if axes is None or rank is None:
-        return None
-    return sorted({axis_of(axis, rank) for axis in axes}) if rank else []
 
 
 @shape_rule(op.Reduce)

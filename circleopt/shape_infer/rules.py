@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from circleopt.dispatch import Table
+from circleopt.analysis.constants import values
 from circleopt.errors import ShapeError
-from circleopt.limits import MAX_RANK
-from circleopt.nodes import Const, Node
+from circleopt.nodes import Node
+from circleopt.nodes.dispatch import Table
 from circleopt.types import Dim, DType, Shape, Type
 from circleopt.types.tensor import shape_text
 
@@ -20,40 +20,6 @@ shape_rule: Table[Callable[[Any], Type | Sequence[Type]]] = Table()
 
 def has_rule(cls: type[Node]) -> bool:
     return shape_rule.find(cls) is not None
-
-
-def values(node: Node) -> tuple[Dim, ...] | None:
-    """The elements of a small integer tensor as far as they are known, flat."""
-    if isinstance(node, Const):
-        return node.ints
-    if node.content is not None:
-        return node.content
-    count = node.type.element_count
-    return (None,) * count if isinstance(count, int) and 0 <= count <= 2 * MAX_RANK else None
-
-
-def ints(node: Node) -> tuple[int, ...] | None:
-    """The elements of a small integer tensor, if every one is a known number."""
-    known = node.ints if isinstance(node, Const) else node.content
-    if known is None or not all(isinstance(value, int) for value in known):
-        return None
-    return known  # type: ignore[return-value]
-
-
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ShapeError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
-
-
-def single_axis(node: Node, rank: int | None) -> int | None:
-    """The axis that an operand names, counted from the front."""
-    known = ints(node)
-    if known is None or rank is None:
-        return None
-    if len(known) != 1:
-        raise ShapeError(f"one axis is needed, not {list(known)}")
-    return axis_of(known[0], rank)
 
 
 def shape_of_rank(node: Node, *ranks: int) -> Shape:

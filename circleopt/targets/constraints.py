@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
 from circleopt.nodes import Act, Node
-from circleopt.shape_infer.rules import ints
 from circleopt.targets.target import Constraint
 from circleopt.types import DType
 

@@ -110,7 +110,7 @@ def find_target(target: str | Target) -> Target:
     if not isinstance(target, str) or target not in BUILT_IN:
         hint = suggestion(str(target), BUILT_IN) or "."
         raise UsageError(f"there is no target {target!r}{hint} There are: {', '.join(BUILT_IN)}")
-    targets: list[Target] = import_module(f"{__package__}.devices.{BUILT_IN[target]}").TARGETS
+    targets: list[Target] = import_module(f"{__package__}.{BUILT_IN[target]}").TARGETS
     return next(each for each in targets if each.name == target)
 
 

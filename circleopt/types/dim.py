@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from circleopt.errors import UsageError
-from circleopt.limits import MAX_EXPRESSION_SIZE, MAX_NESTING
+from circleopt.types.limits import MAX_EXPRESSION_SIZE, MAX_NESTING
 
 Dim: TypeAlias = "int | Expr | None"
 Atom: TypeAlias = "str | Quotient"

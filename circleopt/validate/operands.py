@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from circleopt import kernels
 from circleopt import nodes as op
-from circleopt.dispatch import Table
+from circleopt.analysis.activations import CLAMPS, HONOUR_ACTIVATIONS
+from circleopt.analysis.quantization import reinterprets
 from circleopt.errors import printable
 from circleopt.graph import Graph
 from circleopt.nodes import Act, Const, Node
+from circleopt.nodes.dispatch import Table
 from circleopt.types import DType, Type
 from circleopt.validate.faults import Fault, fatal, odd, wrong
 
@@ -47,8 +48,8 @@ def operator_faults(node: Node) -> Iterator[Fault]:
     activation = getattr(node, "fused_activation_function", Act.NONE)
     if (
         activation is not Act.NONE
-        and not (activation in kernels.CLAMPS and isinstance(node, kernels.HONOUR_ACTIVATIONS))
-        and isinstance(node, (*kernels.HONOUR_ACTIVATIONS, op.Concatenation, op.L2Normalization))
+        and not (activation in CLAMPS and isinstance(node, HONOUR_ACTIVATIONS))
+        and isinstance(node, (*HONOUR_ACTIVATIONS, op.Concatenation, op.L2Normalization))
     ):
         yield odd(f"runtimes ignore or reject its fused activation {Act(activation).name}")
     if rule := _rule.find(type(node)):
@@ -101,7 +102,7 @@ def _movement(n: Any) -> Iterator[Fault]:
     elif isinstance(n, op.PadV2 | op.DynamicUpdateSlice):
         yield from _alike(n.x, n.value if isinstance(n, op.PadV2) else n.update)
     rescales = isinstance(n, op.Concatenation) and n.type.dtype is DType.UINT8
-    if n.results and n.results[0].type.quantization and not rescales and kernels.reinterprets(n):
+    if n.results and n.results[0].type.quantization and not rescales and reinterprets(n):
         yield odd("it copies stored values, but its result is quantized unlike its operand")
 
 

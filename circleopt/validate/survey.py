@@ -11,12 +11,12 @@ from typing import TypeAlias
 from circleopt import nodes as op
 from circleopt.errors import InternalError, ModelError, Problem, ShapeError, warn
 from circleopt.graph import Graph
-from circleopt.limits import MAX_NESTING
 from circleopt.module import Module
 from circleopt.nodes import Leaf, Node, Output
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.engine import inferred_types, settle
 from circleopt.types import DType, Type
+from circleopt.types.limits import MAX_NESTING
 from circleopt.validate.faults import Fault, Gravity, fatal, odd, wrong
 from circleopt.validate.operands import operator_faults
 from circleopt.validate.tensors import tensor_faults

@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any
 
 from circleopt.errors import ModelError
-from circleopt.limits import MAX_RANK, MAX_TENSOR_BYTES
 from circleopt.nodes import Const, Encoded, Leaf, Node, Variable
 from circleopt.types import DType, Quantization, Shape, Type
+from circleopt.types.limits import MAX_RANK, MAX_TENSOR_BYTES
 from circleopt.validate.faults import Fault, fatal, odd, wrong
 
 

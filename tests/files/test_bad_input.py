@@ -16,10 +16,10 @@ import pytest
 import circleopt
 from circleopt import files
 from circleopt.formats.flatbuffer import writer
-from tests.files.bindings import Draft, small
-from tests.files.test_check import bad_perm, change, operator, short_buffer, stale_shape
-from tests.files.test_round_trip import with_labels, with_tail
+from tests.formats.flatbuffer.bindings import Draft, small
+from tests.formats.flatbuffer.test_round_trip import with_labels, with_tail
 from tests.support import cli, to_bytes
+from tests.validate.test_check import bad_perm, change, operator, short_buffer, stale_shape
 from tools import fuzz_files
 
 GOOD = bytes(small())

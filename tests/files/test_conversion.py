@@ -10,8 +10,8 @@ from circle_schema.v0_4 import circle as old_circle
 import circleopt
 from circleopt import CircleOptError, CircleOptWarning, nodes
 from circleopt.nodes import Act, RoPEMode, i32
-from tests.files.bindings import Draft, circle, described, small, tfl, unpack
-from tests.files.test_round_trip import blockwise
+from tests.formats.flatbuffer.bindings import Draft, circle, described, small, tfl, unpack
+from tests.formats.flatbuffer.test_round_trip import blockwise
 from tests.support import assert_same_values, model, random_inputs, run, tensor, to_bytes, weights
 
 

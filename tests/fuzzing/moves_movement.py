@@ -3,8 +3,8 @@
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import inverse
 from circleopt.nodes import Const, i32
-from circleopt.passes.build import inverse
 from circleopt.shape_infer import typed
 from circleopt.types import DType, dim
 from tests.fuzzing.grower import fixed, move, need, shape_of

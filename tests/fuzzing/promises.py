@@ -10,15 +10,16 @@ import numpy as np
 import circleopt
 from circleopt import nodes as op
 from circleopt import validate
-from circleopt.passes.axes import unknown_axes_named
-from circleopt.passes.registry import ENTRIES
-from circleopt.passes.shapes import infer_shapes
-from circleopt.runtime.child import RunError
-from circleopt.runtime.comparison import compare, rounding_steps
-from circleopt.runtime.noise import NO_EVIDENCE
-from circleopt.runtime.staging import Stage
-from circleopt.runtime.verification import Reference
+from circleopt.passes.pipeline import LOSSY
+from circleopt.passes.registry import PASSES
+from circleopt.passes.simplify.infer_shapes import infer_shapes
+from circleopt.passes.symbolic_axes import unknown_axes_named
 from circleopt.shape_infer import typed
+from circleopt.verification.child import RunError
+from circleopt.verification.comparison import compare, rounding_steps
+from circleopt.verification.noise import NO_EVIDENCE
+from circleopt.verification.reference import Reference
+from circleopt.verification.staging import Stage
 from tests.support import run, to_bytes
 
 DEFAULT = "the default pipeline"
@@ -51,14 +52,14 @@ def exact_passes(module):
 
     This is a quick look, without the checks that `optimize` makes around every run.
     """
-    names, left = [], [name for name, entry in ENTRIES.items() if not entry.lossy]
+    names, left = [], [name for name, each in PASSES.items() if each not in LOSSY]
     while left:
         with contextlib.ExitStack() as stack:
             graphs = module.copy().graphs
             for graph in graphs:
                 stack.enter_context(unknown_axes_named(graph))
                 infer_shapes.run(graph)
-            while left and not _acts(ENTRIES[left[0]].implementation, graphs):
+            while left and not _acts(PASSES[left[0]], graphs):
                 del left[0]
         names += left[:1]
         del left[:1]

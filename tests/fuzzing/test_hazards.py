@@ -9,7 +9,8 @@ import circleopt
 from circleopt import Signature
 from circleopt import nodes as op
 from circleopt.module import Metadata
-from circleopt.passes.registry import ENTRIES
+from circleopt.passes.pipeline import LOSSY
+from circleopt.passes.registry import PASSES
 from circleopt.types import Blob
 from tests.fuzzing.graphs import reloaded
 from tests.fuzzing.hazards import TRAPS, case, conv, image, t
@@ -39,7 +40,7 @@ def test_trap(trap):
             assert answer == (
                 pytest.approx(trap.gives) if isinstance(answer[0], float) else trap.gives
             )
-    declining = [name for name, entry in ENTRIES.items() if not (entry.lossy or name in acting)]
+    declining = [name for name, each in PASSES.items() if not (each in LOSSY or name in acting)]
     circleopt.optimize(module, ["infer_shapes"])
     before = to_bytes(module)
     circleopt.optimize(module, declining)

@@ -8,8 +8,8 @@ import circleopt
 from circleopt import nodes as op
 from circleopt.formats.text import to_text
 from circleopt.nodes import Const
-from circleopt.passes.entry import Entry
-from circleopt.passes.registry import ENTRIES
+from circleopt.passes import pipeline
+from circleopt.passes.registry import PASSES
 from tests.fuzzing.graphs import random_module
 from tests.fuzzing.promises import DEFAULT, Subject, exact_passes
 from tests.fuzzing.shrinking import shrunk
@@ -42,7 +42,8 @@ def test_an_input_that_is_an_output_is_at_a_fixpoint():
 
 def _faulty(monkeypatch, function):
     faulty = circleopt.rewrite(op.Tanh)(function)
-    monkeypatch.setitem(ENTRIES, faulty.name, Entry(faulty))
+    monkeypatch.setitem(PASSES, faulty.name, faulty)
+    monkeypatch.setattr("circleopt.driver.stages.DEFAULT", (*pipeline.DEFAULT, faulty))
     return faulty.name
 
 

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 import circleopt
 from circleopt import validate
 from circleopt.nodes import Cast, Shape, View
-from circleopt.runtime.child import RunError
-from circleopt.targets.outcome import fixed_by
+from circleopt.report.fit import fixed_by
 from circleopt.targets.target import faults, find_target, rejected
+from circleopt.verification.child import RunError
 from tests.fuzzing.promises import Breach, interface
 from tests.support import child, to_bytes
 from tests.targets.micro import agrees, run_on_micro

@@ -6,9 +6,9 @@ from circleopt import CircleOptError, DType, Quantization, Target, Type
 from circleopt import nodes as op
 from circleopt.nodes import Const, MirrorPadMode, Padding, i32
 from circleopt.targets.target import BUILT_IN, find_target, rejections
+from tests.passes.legalize.test_partition import assert_partitions, outline
 from tests.support import model, tensor, weights
 from tests.targets.samples import DTYPES, samples
-from tests.targets.test_partition import assert_partitions, outline
 
 ETHOS_N = ["ethos-n", "ethos-n-uint8"]
 CLUMSY = Target("clumsy", {op.Node: [lambda n: n.filter]})

@@ -8,8 +8,8 @@ import pytest
 import circleopt
 from circleopt import nodes as op
 from circleopt.nodes import i32
-from circleopt.runtime.child import RunError
 from circleopt.targets import find_target
+from circleopt.verification.child import RunError
 from tests.support import (
     assert_same_values,
     child,

@@ -13,10 +13,10 @@ from graphlib import CycleError, TopologicalSorter
 
 from circleopt.errors import ModelError, Problem
 from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Dialect, Record
-from circleopt.limits import MAX_RANK, MAX_TENSOR_BYTES
 from circleopt.nodes import Multiple, Node, Opaque
 from circleopt.nodes.base import OPERATORS
 from circleopt.types import DType, Type
+from circleopt.types.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 _MOST_CYCLES = 10  # each takes a search; what is left of them shows as a wrong order
 _NO_OPERATOR = {"builtin_code": 1 << 30}

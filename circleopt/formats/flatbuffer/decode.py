@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from circleopt.errors import ModelError, warn
 from circleopt.formats.flatbuffer.dialect import STRUCT_CODES, Dialect, Field, Record
-from circleopt.limits import MAX_COUNTS, MAX_SHARED_TABLES, MAX_SHARING, SHARING_ALLOWANCE
 from circleopt.types.blob import CHUNK_BYTES, release_mapped_pages
+from circleopt.types.limits import MAX_COUNTS, MAX_SHARED_TABLES, MAX_SHARING, SHARING_ALLOWANCE
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from

@@ -13,10 +13,10 @@ from circleopt.formats.flatbuffer import indexed, own_metadata, tail
 from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Record, dialect
 from circleopt.formats.flatbuffer.encode import ALIGNMENT, Following, encode
 from circleopt.formats.flatbuffer.tensors import TENSOR_EXTRAS, TENSOR_REFERENCES, tensor_record
-from circleopt.formats.flatbuffer.versions import required_version
 from circleopt.graph import Graph
 from circleopt.module import Metadata, Module
 from circleopt.nodes import Const, Custom, Encoded, Leaf, Node, Opaque, Output
+from circleopt.targets.versions import required_version
 from circleopt.types import Blob, DType, Expr, StoredTensor
 
 MAX_INLINE_BYTES = (1 << 31) - (128 << 20)  # a flatbuffer ends at 2 GiB; the rest is for tables

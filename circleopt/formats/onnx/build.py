@@ -11,6 +11,7 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
 from circleopt.errors import ModelError
 from circleopt.evaluate import evaluate
 from circleopt.formats.onnx.tensors import checked
@@ -18,7 +19,6 @@ from circleopt.nodes import Const, Node
 from circleopt.shape_infer import inferred_types
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.engine import settle
-from circleopt.shape_infer.rules import ints
 from circleopt.types import DType, Type
 
 Operand: TypeAlias = Node | float

@@ -9,6 +9,8 @@ from itertools import pairwise, zip_longest
 from typing import TypeAlias
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of
+from circleopt.analysis.constants import values
 from circleopt.errors import ModelError, printable
 from circleopt.formats.onnx.build import (
     I32,
@@ -30,7 +32,6 @@ from circleopt.formats.onnx.build import (
 )
 from circleopt.formats.onnx.tensors import MAX_SIZE
 from circleopt.nodes import Const, Node, i32
-from circleopt.shape_infer.rules import axis_of, values
 from circleopt.types import Dim, Shape, Type, dim
 
 Size: TypeAlias = int | Node

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from onnx import NodeProto, defs, helper
 
+from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError, printable
 from circleopt.formats.onnx.moves import rank, static
 from circleopt.nodes import Const, Node
-from circleopt.shape_infer.rules import axis_of
 
 if TYPE_CHECKING:
     from circleopt.formats.onnx.scope import Scope

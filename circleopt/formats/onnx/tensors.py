@@ -9,10 +9,10 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from circleopt.errors import ModelError, printable
-from circleopt.limits import MAX_RANK, MAX_TENSOR_BYTES
 from circleopt.nodes import Const
 from circleopt.types import Blob, DType, Type
 from circleopt.types.blob import map_file
+from circleopt.types.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 MAX_SIZE = (1 << 31) - 1  # of one axis, which a flatbuffer stores as an int32
 _MAX_DENSIFIED_BYTES = 1 << 30

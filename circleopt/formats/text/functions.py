@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
-from circleopt.equality import same_value
 from circleopt.formats.text import storage
 from circleopt.formats.text.calls import NODE_BYTES, Call, Callee, Value
 from circleopt.formats.text.expressions import Expressions, take_label
@@ -15,6 +14,7 @@ from circleopt.formats.text.scope import Label, Scope, name_in, spelled
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Input, Multiple, Node, Output
 from circleopt.types import Blob, Type
+from circleopt.validate.equality import same_value
 
 MAX_TUPLE_DEPTH = 8
 

@@ -14,11 +14,11 @@ import numpy as np
 from circleopt.errors import CircleOptError, UsageError, suggestion
 from circleopt.formats.text import numbers, storage
 from circleopt.formats.text.tokens import MAX_DEPTH, Tokens
-from circleopt.limits import MAX_RANK
 from circleopt.nodes import Const
 from circleopt.schema import options
 from circleopt.types import Blob, Dim, DType, Quantization, StoredTensor, Type, dim
 from circleopt.types.dtype import Array
+from circleopt.types.limits import MAX_RANK
 
 DTYPES = {name: dtype for dtype in DType for name in (dtype.name.lower(), dtype.value)}
 ENUMS = {

@@ -13,7 +13,6 @@ import numpy as np
 
 from circleopt.errors import ShapeError
 from circleopt.formats.flatbuffer import releases
-from circleopt.formats.flatbuffer.versions import required_version
 from circleopt.formats.text import VERSION, operators, spelling, storage
 from circleopt.formats.text.functions import default_output_name
 from circleopt.formats.text.spelling import Speller, quoted, word
@@ -21,6 +20,7 @@ from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
 from circleopt.nodes import Const, Input, Multiple, Node, Out, Output, Variable
 from circleopt.shape_infer import infer_untyped
+from circleopt.targets.versions import required_version
 from circleopt.types import Blob, DType
 
 MAX_LABEL = 48  # characters; converters join dozens of names into one

@@ -2,61 +2,29 @@
 
 from __future__ import annotations
 
-from math import inf
-from typing import TypeAlias
-
-import numpy as np
-
 from circleopt import nodes as op
+from circleopt.analysis.activations import (
+    ACTIVATIONS,
+    CLAMP_RANGES,
+    CLAMPS,
+    HONOUR_ACTIVATIONS,
+    RANGES,
+    SELECTING,
+    Range,
+    activation_of,
+    overlap,
+    range_of,
+)
+from circleopt.analysis.quantization import reinterprets
 from circleopt.graph import Graph
-from circleopt.kernels import CLAMPS, HONOUR_ACTIVATIONS, RANGES, is_circle, reinterprets
 from circleopt.nodes import Act, Node
-from circleopt.passes.fuse.affine import activation_of, read_once
-from circleopt.passes.fuse.carrying import SELECTING
-from circleopt.passes.lowering import ACTIVATIONS
-from circleopt.phase import rewrite
+from circleopt.passes.fuse.affine import read_once
+from circleopt.rewriting.runner import rewrite
+from circleopt.targets.kernels import is_circle
 from circleopt.types import DType
 
-Range: TypeAlias = tuple[float, float]
-
-ANY = RANGES[Act.NONE]
-CLAMP_RANGES: dict[type[Node], Range] = {
-    op.Relu: (0, inf), op.Relu6: (0, 6), op.ReluN1To1: (-1, 1), op.Relu0To1: (0, 1),
-}  # fmt: skip
 _BY_RANGE = {bounds: activation for activation, bounds in RANGES.items()}
-_PICKING = (*SELECTING, op.MaxPool2D)
 _REACH = 6
-
-
-def overlap(a: Range, b: Range) -> Range:
-    return max(a[0], b[0]), min(a[1], b[1])
-
-
-def range_of(n: Node, reach: int = _REACH) -> Range:
-    """Bounds on the real values of `n`. A quantized clamp rounds its own, except for zero."""
-    picks = reach and isinstance(n, _PICKING) and activation_of(n) is Act.NONE
-    if picks and n.type.quantization == (x := vars(n)["x"]).type.quantization:
-        return range_of(x, reach - 1)
-    if n.type.quantization:
-        return (0, inf) if _starts_at_zero(n) else ANY
-    if n.type.dtype is not DType.FLOAT32:
-        return ANY
-    if isinstance(n, op.Logistic | op.Softmax | op.Abs | op.Square | op.Exp):
-        return 0, inf
-    if isinstance(n, HONOUR_ACTIVATIONS):
-        return RANGES.get(activation_of(n), ANY)
-    return CLAMP_RANGES.get(type(n), ANY)
-
-
-def _starts_at_zero(n: Node) -> bool:
-    quantization = n.type.quantization
-    if not quantization or not n.type.dtype.is_integer or not quantization.per_tensor:
-        return False
-    if isinstance(n, op.Relu | op.Relu6):
-        return True
-    if isinstance(n, HONOUR_ACTIVATIONS) and activation_of(n) in (Act.RELU, Act.RELU6):
-        return True
-    return quantization.zero_points == (np.iinfo(n.type.dtype.numpy).min,)
 
 
 def _with_clamp(n: Node, bounds: Range, graph: Graph | None) -> Node | None:

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from circleopt import nodes as op
-from circleopt.nodes import Act, Const, Node
+from circleopt.analysis.constants import float_constant
+from circleopt.analysis.shapes import spreads_over
+from circleopt.nodes import Const, Node
 from circleopt.types import DType, Shape
 from circleopt.types.dtype import Array
 
@@ -23,22 +25,8 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 1e-15, 1e15
 _SMALLEST_SHIFT, LARGEST_SHIFT = 1e-3, 256.0
 
 
-def activation_of(n: Node) -> Act:
-    return getattr(n, "fused_activation_function", Act.NONE)
-
-
 def read_once(n: Node) -> bool:
     return len(n.uses) == 1
-
-
-def float_constant(n: Node | None) -> Const | None:
-    """The float32 constant that `n` is, or the float16 one that it widens."""
-    match n:
-        case Const() if n.type.dtype is DType.FLOAT32:
-            return n
-        case op.Dequantize(Const() as stored) if stored.type.dtype is DType.FLOAT16:
-            return stored
-    return None
 
 
 _values: WeakKeyDictionary[Const, Array | None] = WeakKeyDictionary()
@@ -68,14 +56,6 @@ def compact(values: ArrayLike) -> Array:
 
 def f32(values: ArrayLike) -> Const:
     return Const(np.asarray(values, np.float32))
-
-
-def spreads_over(small: Shape | None, shape: Shape | None) -> bool:
-    """Whether broadcasting `small` against `shape` is sure to give `shape`."""
-    if small is None or shape is None:
-        return small == ()
-    pairs = zip(reversed(small), reversed(shape), strict=False)
-    return len(small) <= len(shape) and all(a == 1 or (a is not None and a == b) for a, b in pairs)
 
 
 class Affine:

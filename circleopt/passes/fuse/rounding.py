@@ -12,7 +12,7 @@ from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Node
 from circleopt.passes.fuse.weights import LAYERS
-from circleopt.phase import LocalPass
+from circleopt.rewriting.runner import LocalPass
 from circleopt.types import DType
 
 _WEIGHTED = (

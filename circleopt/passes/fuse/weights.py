@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import float_constant, stored_constant
 from circleopt.module import Module
 from circleopt.nodes import Const, Node, Padding
-from circleopt.passes.build import stored_constant
-from circleopt.passes.fuse.affine import LARGEST_SHIFT, Affine, f32, float_constant, values_of
+from circleopt.passes.fuse.affine import LARGEST_SHIFT, Affine, f32, values_of
 from circleopt.types import Blob, DType, Quantization
 from circleopt.types.blob import release_mapped_pages
 from circleopt.types.dtype import Array

@@ -10,11 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import permutation, reduced_axes
+from circleopt.analysis.constants import ints, stored_constant
 from circleopt.nodes import Const, Node, Out
-from circleopt.passes.build import stored_constant
-from circleopt.shape_infer.movement import permutation
-from circleopt.shape_infer.neural import reduced_axes
-from circleopt.shape_infer.rules import ints
 from circleopt.types import Dim, Quantization
 
 _REACH = 512  # tensors

@@ -14,8 +14,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from circleopt.analysis.axes import Perm
+from circleopt.analysis.constants import stored_constant
 from circleopt.nodes import Elementwise, Input, Output
-from circleopt.passes.build import Perm, stored_constant
 from circleopt.passes.layout.network import Network, Operator, Root
 from circleopt.passes.layout.solver import Factor, minimize
 from circleopt.types import Shape

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from circleopt.analysis.axes import Perm, compose, inverse
+from circleopt.analysis.constants import stored_constant
 from circleopt.nodes import Node, Out, Transpose
-from circleopt.passes.build import Perm, compose, inverse, stored_constant
 from circleopt.passes.layout.network import transparent
 from circleopt.passes.layout.orders import operator_order, tensor_order
 from circleopt.passes.layout.rules import freedom_of

@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from circleopt.analysis.axes import Perm, compose, identity, inverse, permutation
+from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.quantization import reinterprets
 from circleopt.graph import Graph
-from circleopt.kernels import reinterprets
 from circleopt.nodes import Node, Out, Transpose
-from circleopt.passes.build import Perm, compose, identity, inverse, stored_constant
 from circleopt.passes.layout.orders import Freedom, operator_order, tensor_order
 from circleopt.passes.layout.rules import freedom_of
-from circleopt.shape_infer.movement import permutation
 
 MAX_ORDERS = 12  # per operator; those asked for by the nearest Transposes come first
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from circleopt.analysis.axes import Perm, compose, identity, inverse
+from circleopt.analysis.constants import stored_constant
+from circleopt.builder.movement import reshape
+from circleopt.builder.movement import transpose as transposed
 from circleopt.graph import Graph
-from circleopt.kernels import runs
 from circleopt.nodes import Node, Transpose, i32
-from circleopt.passes.build import Perm, compose, identity, inverse, reshape, stored_constant
-from circleopt.passes.build import transpose as transposed
 from circleopt.passes.layout.costs import TRANSPOSE_PRICE, Form, Plan, cheapest_plan, form_of
 from circleopt.passes.layout.network import Network, Operator, Read, Root
 from circleopt.passes.layout.orders import Move, rebuilt, tensor_order
-from circleopt.phase import GraphPass
-from circleopt.rewriting import permitted
+from circleopt.rewriting.replace import permitted
+from circleopt.rewriting.runner import GraphPass
+from circleopt.targets.kernels import runs
 
 MAX_ATTEMPTS = 8
 

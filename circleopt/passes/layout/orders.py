@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
+from circleopt.analysis.axes import Perm
 from circleopt.nodes import Const, Gather, Node, i32
-from circleopt.passes.build import Perm
 
 Runs: TypeAlias = tuple[tuple[int, ...], ...]
 """For each axis of the operator, the axes of one tensor that it stands for, in their order."""

@@ -7,22 +7,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
-from circleopt.kernels import reinterprets, rounds_as_image_mean
+from circleopt.analysis.axes import Perm, identity, inverse, reduced_axes, single_axis
+from circleopt.analysis.constants import ints, stored_constant
+from circleopt.analysis.quantization import reinterprets, rounds_as_image_mean
+from circleopt.analysis.shapes import reshape_target
+from circleopt.builder.movement import permuted_constant, reshape, reshape_sizes
 from circleopt.nodes import Const, Node, i32
-from circleopt.passes.build import (
-    Perm,
-    identity,
-    inverse,
-    permuted_constant,
-    reshape,
-    reshape_sizes,
-    stored_constant,
-)
+from circleopt.nodes.dispatch import Table
 from circleopt.passes.layout.orders import Freedom, Move, Runs, one_each
-from circleopt.shape_infer.movement import reshape_target
-from circleopt.shape_infer.neural import reduced_axes
-from circleopt.shape_infer.rules import ints, single_axis
 from circleopt.types import Dim, DType, Shape, dim
 
 _rule: Table[Callable[[Any], Freedom | None]] = Table()

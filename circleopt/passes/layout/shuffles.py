@@ -9,10 +9,10 @@ from math import prod
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.kernels import reinterprets
+from circleopt.analysis.quantization import reinterprets
+from circleopt.analysis.strided_slice import Run, strided_slice_steps
+from circleopt.builder.movement import reshape
 from circleopt.nodes import Node, Reshape, Transpose, i32
-from circleopt.passes.build import reshape
-from circleopt.passes.layout.chains import chains_to
 from circleopt.passes.layout.channels import (
     Weight,
     channels,
@@ -22,9 +22,9 @@ from circleopt.passes.layout.channels import (
     weights_reading,
 )
 from circleopt.passes.layout.network import transparent
-from circleopt.phase import LocalPass, rewrite
-from circleopt.rewriting import try_replace
-from circleopt.shape_infer.slicing import Run, strided_slice_steps
+from circleopt.passes.layout.transpose_chains import chains_to
+from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.runner import LocalPass, rewrite
 from circleopt.types import Dim, dim
 
 _MAX_CHANNELS = 1 << 22

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.kernels import CLAMPS
+from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
+from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.shapes import known_shape
+from circleopt.builder.movement import viewed
 from circleopt.nodes import Act, Const, Node, i32
-from circleopt.passes.lowering import ACTIVATIONS
-from circleopt.passes.simplify.shapes import known_shape, viewed
-from circleopt.phase import rewrite
-from circleopt.shape_infer.neural import reduced_axes
+from circleopt.rewriting.runner import rewrite
 from circleopt.types import DType
 
 # The operand that leaves the other as it is, and whether it does so from the left too.

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
+from circleopt.analysis.quantization import has_one_scale
+from circleopt.analysis.shapes import known_shape
 from circleopt.nodes import Const, Node
-from circleopt.passes.simplify.shapes import has_one_scale, known_shape
-from circleopt.phase import rewrite
-from circleopt.shape_infer.rules import broadcast, ints
+from circleopt.rewriting.runner import rewrite
+from circleopt.shape_infer.rules import broadcast
 from circleopt.types import DType
 
 _BROADCASTING = (

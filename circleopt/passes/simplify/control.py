@@ -9,7 +9,7 @@ from weakref import WeakSet
 from circleopt import nodes as op
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.nodes import Const, Node
-from circleopt.phase import GraphPass, rewrite
+from circleopt.rewriting.runner import GraphPass, rewrite
 from circleopt.shape_infer.arrays import suits
 from circleopt.types import DType
 

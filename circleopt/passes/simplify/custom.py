@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
+from circleopt.builder.movement import transpose
 from circleopt.errors import ShapeError
 from circleopt.evaluate import evaluate
 from circleopt.nodes import Const, Node, i32
-from circleopt.passes.build import transpose
 from circleopt.passes.simplify.broadcasts import remove_explicit_broadcast
-from circleopt.phase import Replacement, Rewrite, rewrite
+from circleopt.rewriting.runner import Replacement, Rewrite, rewrite
 from circleopt.shape_infer import typed
-from circleopt.shape_infer.rules import ints
 from circleopt.types import DType, Type
 
 _LARGEST_WINDOW = 1024

@@ -10,19 +10,18 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
+from circleopt.analysis.quantization import has_one_scale, reinterprets
+from circleopt.analysis.shapes import reshape_target
+from circleopt.builder.movement import reshape
 from circleopt.evaluate import can_evaluate, evaluate
 from circleopt.evaluate.arrays import densified
 from circleopt.evaluate.engine import kernel
 from circleopt.graph import Graph
-from circleopt.kernels import reinterprets
 from circleopt.nodes import Const, Node
 from circleopt.nodes.leaves import DEFERRED_FROM_BYTES
-from circleopt.passes.build import reshape
-from circleopt.passes.simplify.shapes import has_one_scale
-from circleopt.phase import rewrite
+from circleopt.rewriting.runner import rewrite
 from circleopt.shape_infer import typed
-from circleopt.shape_infer.movement import reshape_target
-from circleopt.shape_infer.rules import ints
 from circleopt.types import DType
 from circleopt.types.dtype import Array
 

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.kernels import data_operands
+from circleopt.analysis.axes import permutation
+from circleopt.analysis.constants import ints
+from circleopt.analysis.quantization import data_operands
+from circleopt.analysis.slices import Section, Span, section_of
+from circleopt.builder.movement import viewed
+from circleopt.builder.slices import taken
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.simplify.arithmetic import is_all
-from circleopt.passes.simplify.shapes import viewed
-from circleopt.passes.simplify.windows import Span, Window, taken, window_of
-from circleopt.phase import rewrite
-from circleopt.shape_infer.movement import permutation
-from circleopt.shape_infer.rules import ints
+from circleopt.rewriting.runner import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
 
@@ -48,8 +49,8 @@ def simplify_gather_nd(n: op.GatherNd) -> Node | None:
     extent = np.subtract(high, low) + 1
     order = np.ravel_multi_index(tuple(places - np.array(low)[:, None]), extent)
     if order.size == math.prod(extent.tolist()) and (order == np.arange(order.size)).all():
-        spans = (*map(Span, low, extent.tolist()), *Window.whole(n.x).spans[depth:])
-        return taken(Window(n.x, spans), shape)
+        spans = (*map(Span, low, extent.tolist()), *Section.whole(n.x).spans[depth:])
+        return taken(Section(n.x, spans), shape)
     wide = [axis for axis in range(depth) if sizes[axis] != 1]
     if len(wide) != 1:
         return None
@@ -149,8 +150,8 @@ def _row_length(n: Node) -> int:
             kept = shape[
                 max((i + 1 for i, size in enumerate(old) if size != shape[i]), default=0) :
             ]
-        case op.Slice() | op.StridedSlice() if window := window_of(n):
-            kept = sizes[0][max(window.cut_axes, default=-1) + 1 :]
+        case op.Slice() | op.StridedSlice() if section := section_of(n):
+            kept = sizes[0][max(section.cut_axes, default=-1) + 1 :]
         case _:
             return 0
     length = math.prod(kept)
@@ -193,9 +194,9 @@ def _rearranged(n: Node, rows: Array) -> Any:
         case op.BroadcastTo() | op.Tile():
             old: Any = (1,) * (len(shape) + 1 - rows.ndim) + (n.x.type.shape or ())
             return np.tile(rows, [*(new // size for new, size in zip(shape, old, strict=True)), 1])
-    window: Any = window_of(n)
-    for axis in window.cut_axes:
-        span = window.spans[axis]
+    section: Any = section_of(n)
+    for axis in section.cut_axes:
+        span = section.spans[axis]
         rows = rows.take(range(span.start, span.stop, span.stride), axis)
     return rows
 

@@ -6,19 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
+from circleopt.analysis.axes import inverse, permutation, reduced_axes
+from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.quantization import has_one_scale
+from circleopt.analysis.shapes import known_shape
+from circleopt.analysis.slices import Section, section_of
+from circleopt.builder.movement import viewed
+from circleopt.builder.slices import taken
 from circleopt.nodes import Act, Const, Node, i32
-from circleopt.passes.build import inverse, stored_constant
+from circleopt.nodes.dispatch import Table
 from circleopt.passes.simplify.regrouping import moved_axes
-from circleopt.passes.simplify.shapes import has_one_scale, known_shape, viewed
-from circleopt.passes.simplify.windows import Window, taken, window_of
-from circleopt.phase import rewrite
-from circleopt.shape_infer.movement import permutation
-from circleopt.shape_infer.neural import reduced_axes
+from circleopt.rewriting.runner import rewrite
 from circleopt.types import DType
 
-_needs: Table[Callable[[Any, Window], Sequence[Window] | None]] = Table()
-"""For a window of an operator's result, the windows of its leading operands that give it."""
+_needs: Table[Callable[[Any, Section], Sequence[Section] | None]] = Table()
+"""For a section of an operator's result, the sections of its leading operands that give it."""
 
 
 @rewrite(op.Slice, op.StridedSlice, op.Gather)
@@ -33,14 +35,14 @@ def hoist_slice(n: Node) -> Node | None:
         return None
     if any(x and known_shape(x) is None for x in source.operands):
         return None
-    window = window_of(n)
-    needs = window and _share(window) <= 1 / 2 and rule(source, window)
-    if not window or not needs:
+    section = section_of(n)
+    needs = section and _share(section) <= 1 / 2 and rule(source, section)
+    if not section or not needs:
         return None
     cut = {need for need in needs if need.cut_axes}
     if not all(map(_can_be_cut, cut)):
         return None
-    if sum(not isinstance(need.source, Const) for need in cut) > 1 and _share(window) > 1 / 4:
+    if sum(not isinstance(need.source, Const) for need in cut) > 1 and _share(section) > 1 / 4:
         return None  # the second slice would cost what the first saves
     parts = {need: taken(need) for need in needs}
     if None in parts.values():
@@ -50,17 +52,17 @@ def hoist_slice(n: Node) -> Node | None:
     return smaller and viewed(smaller, n.type.shape)
 
 
-def _share(window: Window) -> float:
+def _share(section: Section) -> float:
     """The part of the source that is taken; a dynamic axis is taken to be long."""
     share = 1.0
-    for axis in window.cut_axes:
-        length, size = window.shape[axis], Window.whole(window.source).shape[axis]
+    for axis in section.cut_axes:
+        length, size = section.shape[axis], Section.whole(section.source).shape[axis]
         if isinstance(length, int):
             share *= length / (size if isinstance(size, int) else 8 * length)
     return share
 
 
-def _can_be_cut(need: Window) -> bool:
+def _can_be_cut(need: Section) -> bool:
     """Weights that folding will not slice would be sliced on every run."""
     x = need.source
     if isinstance(x, op.Encoded) or not has_one_scale(x):
@@ -68,78 +70,78 @@ def _can_be_cut(need: Window) -> bool:
     return isinstance(x, Const) or not stored_constant(x)
 
 
-def _broadcast(x: Node, window: Window) -> Window:
-    """What is needed of an operand that is broadcast to the window's source."""
-    whole, cut = Window.whole(x), window.cut_axes
-    missing = len(window.spans) - len(whole.spans)
+def _broadcast(x: Node, section: Section) -> Section:
+    """What is needed of an operand that is broadcast to the section's source."""
+    whole, cut = Section.whole(x), section.cut_axes
+    missing = len(section.spans) - len(whole.spans)
     spans = (
-        window.spans[axis] if axis in cut and span.length != 1 else span
+        section.spans[axis] if axis in cut and span.length != 1 else span
         for axis, span in enumerate(whole.spans, missing)
     )
-    return Window(x, tuple(spans))
+    return Section(x, tuple(spans))
 
 
-def _is_static_where_cut(n: Node, window: Window) -> bool:
+def _is_static_where_cut(n: Node, section: Section) -> bool:
     """An operand's dynamic size may be 1 and broadcast, unless it is the result's own."""
     shape: Any = n.type.shape
     for x in n.operands:
         sizes = (1,) * len(shape) + ((x and x.type.shape) or ())
-        if any(sizes[axis - len(shape)] not in (1, shape[axis]) for axis in window.cut_axes):
+        if any(sizes[axis - len(shape)] not in (1, shape[axis]) for axis in section.cut_axes):
             return False
     return True
 
 
 @_needs(op.Elementwise)
-def _elementwise(n: Node, window: Window) -> list[Window] | None:
-    if not _is_static_where_cut(n, window):
+def _elementwise(n: Node, section: Section) -> list[Section] | None:
+    if not _is_static_where_cut(n, section):
         return None
-    return [_broadcast(x, window) for x in n.operands if x]
+    return [_broadcast(x, section) for x in n.operands if x]
 
 
 @_needs(op.Rowwise, op.FullyConnected)
-def _rows(n: op.Rowwise | op.FullyConnected, window: Window) -> list[Window] | None:
-    whole = Window.whole(n.x)
-    if len(whole.spans) - 1 in window.cut_axes or whole.shape[:-1] != (n.type.shape or ())[:-1]:
+def _rows(n: op.Rowwise | op.FullyConnected, section: Section) -> list[Section] | None:
+    whole = Section.whole(n.x)
+    if len(whole.spans) - 1 in section.cut_axes or whole.shape[:-1] != (n.type.shape or ())[:-1]:
         return None
-    return [Window(n.x, (*window.spans[:-1], whole.spans[-1]))]
+    return [Section(n.x, (*section.spans[:-1], whole.spans[-1]))]
 
 
 @_needs(op.BatchMatMul)
-def _product(n: op.BatchMatMul, window: Window) -> list[Window] | None:
-    rank = len(window.spans)
-    if min(window.cut_axes) < rank - 2 or n.y.type.dtype is not DType.FLOAT32:
+def _product(n: op.BatchMatMul, section: Section) -> list[Section] | None:
+    rank = len(section.spans)
+    if min(section.cut_axes) < rank - 2 or n.y.type.dtype is not DType.FLOAT32:
         return None
-    x, y = Window.whole(n.x), Window.whole(n.y)
+    x, y = Section.whole(n.x), Section.whole(n.y)
     return [
-        x.with_span(len(x.spans) - 2 + n.adj_x, window.spans[-2]),
-        y.with_span(len(y.spans) - 1 - n.adj_y, window.spans[-1]),
+        x.with_span(len(x.spans) - 2 + n.adj_x, section.spans[-2]),
+        y.with_span(len(y.spans) - 1 - n.adj_y, section.spans[-1]),
     ]
 
 
 @_needs(op.Reduce)
-def _reduce(n: op.Reduce, window: Window) -> list[Window] | None:
+def _reduce(n: op.Reduce, section: Section) -> list[Section] | None:
     if (axes := reduced_axes(n)) is None:
         return None
-    whole = Window.whole(n.x)
+    whole = Section.whole(n.x)
     kept = [axis for axis in range(len(whole.spans)) if n.keep_dims or axis not in axes]
-    for axis in window.cut_axes:
-        whole = whole.with_span(kept[axis], window.spans[axis])
+    for axis in section.cut_axes:
+        whole = whole.with_span(kept[axis], section.spans[axis])
     return [whole]
 
 
 @_needs(op.Transpose)
-def _transpose(n: op.Transpose, window: Window) -> list[Window] | None:
+def _transpose(n: op.Transpose, section: Section) -> list[Section] | None:
     perm = permutation(n)
-    return [Window(n.x, tuple(window.spans[axis] for axis in inverse(perm)))] if perm else None
+    return [Section(n.x, tuple(section.spans[axis] for axis in inverse(perm)))] if perm else None
 
 
 @_needs(op.Reshape)
-def _reshape(n: op.Reshape, window: Window) -> list[Window] | None:
-    whole = Window.whole(n.x)
-    if (places := moved_axes(n, whole.shape, window.cut_axes)) is None:
+def _reshape(n: op.Reshape, section: Section) -> list[Section] | None:
+    whole = Section.whole(n.x)
+    if (places := moved_axes(n, whole.shape, section.cut_axes)) is None:
         return None
-    for axis, place in zip(window.cut_axes, places, strict=True):
-        whole = whole.with_span(place, window.spans[axis])
+    for axis, place in zip(section.cut_axes, places, strict=True):
+        whole = whole.with_span(place, section.spans[axis])
     return [whole]
 
 

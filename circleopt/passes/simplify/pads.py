@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.kernels import filler, stored_zero
+from circleopt.analysis.activations import range_of
+from circleopt.analysis.axes import permutation
+from circleopt.analysis.constants import ints
+from circleopt.analysis.quantization import filler, stored_zero
+from circleopt.analysis.shapes import known_shape
 from circleopt.nodes import Node, i32
-from circleopt.passes.fuse.activations import range_of
-from circleopt.passes.simplify.shapes import known_shape
-from circleopt.phase import rewrite
-from circleopt.shape_infer.movement import permutation
-from circleopt.shape_infer.rules import ints
+from circleopt.rewriting.runner import rewrite
 
 
 @rewrite(op.Pad, op.PadV2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Node
-from circleopt.phase import rewrite
+from circleopt.rewriting.runner import rewrite
 from circleopt.types import DType, Type
 
 _ROUND_TRIP_EXACTLY = (DType.INT8, DType.UINT8, DType.INT16)

@@ -7,12 +7,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
-from circleopt.dispatch import Table
+from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.constants import ints
+from circleopt.analysis.shapes import replaced
 from circleopt.nodes import Node, i32
+from circleopt.nodes.dispatch import Table
 from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
-from circleopt.passes.simplify.shapes import replaced
-from circleopt.shape_infer.neural import reduced_axes
-from circleopt.shape_infer.rules import ints
 from circleopt.types import Shape, dim
 
 Groups = list[tuple[list[int], list[int]]]

@@ -12,14 +12,16 @@ from collections.abc import Iterable
 from typing import Any, TypeGuard
 
 from circleopt import nodes as op
-from circleopt.kernels import reinterprets, runs
+from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.quantization import has_one_scale, reinterprets
+from circleopt.analysis.shapes import known_shape
+from circleopt.builder.movement import reshape, reshape_sizes, reshaped_constant
 from circleopt.nodes import Const, Node
-from circleopt.passes.build import reshape, reshape_sizes, stored_constant
 from circleopt.passes.simplify.regrouping import Form, regrouped
-from circleopt.passes.simplify.shapes import has_one_scale, known_shape, reshaped_constant
-from circleopt.phase import LocalPass, rewrite
-from circleopt.rewriting import permitted, try_replace
+from circleopt.rewriting.replace import permitted, try_replace
+from circleopt.rewriting.runner import LocalPass, rewrite
 from circleopt.shape_infer import typed
+from circleopt.targets.kernels import runs
 from circleopt.types import Shape
 
 _LARGEST_REGION = 64

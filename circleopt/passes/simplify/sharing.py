@@ -9,8 +9,8 @@ from itertools import islice
 from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
-from circleopt.phase import GraphPass, rewrite
-from circleopt.rewriting import try_replace
+from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.runner import GraphPass, rewrite
 
 _SAMPLE_BYTES = 256
 _COMPARED_BYTES = 4096  # larger constants are left for remove_duplicate_const to find equal

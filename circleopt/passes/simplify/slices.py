@@ -7,12 +7,14 @@ from itertools import accumulate
 from typing import Any
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
+from circleopt.analysis.shapes import known_shape
+from circleopt.analysis.slices import Section, Span, section_of
+from circleopt.builder.movement import viewed
+from circleopt.builder.slices import taken
 from circleopt.nodes import Act, Node, i32
-from circleopt.passes.simplify.shapes import known_shape, viewed
-from circleopt.passes.simplify.windows import Span, Window, taken, window_of
-from circleopt.phase import LocalPass, rewrite
-from circleopt.rewriting import try_replace
-from circleopt.shape_infer.rules import ints
+from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.runner import LocalPass, rewrite
 
 XNNPACK_CONCATENATION_OPERANDS = 5
 XNNPACK_SPLIT_PARTS = 4
@@ -21,10 +23,10 @@ _SLICES = (op.Slice, op.StridedSlice)
 _SPLITS = (op.Split, op.SplitV, op.Unpack)
 
 
-def plain_window(n: Node) -> Window | None:
-    """The window of a node that neither adds nor drops an axis."""
-    window = window_of(n)
-    return window if window and window.shape == n.type.shape else None
+def plain_section(n: Node) -> Section | None:
+    """The section of a node that neither adds nor drops an axis."""
+    section = section_of(n)
+    return section if section and section.shape == n.type.shape else None
 
 
 @rewrite(*_SLICES, *_SPLITS)
@@ -35,8 +37,8 @@ def merge_slices(n: Node) -> Sequence[Node] | None:
         return None
     heirs = []
     for result in n.results:
-        window = window_of(result)
-        direct = window and _look_through(window)
+        section = section_of(result)
+        direct = section and _look_through(section)
         heir = direct and viewed(direct, result.type.shape)
         if heir is None:
             return None
@@ -46,26 +48,26 @@ def merge_slices(n: Node) -> Sequence[Node] | None:
     return heirs if made <= 1 + (len(x.uses) == 1) else None
 
 
-def _look_through(window: Window) -> Node | None:
-    match source := window.source:
+def _look_through(section: Section) -> Node | None:
+    match source := section.source:
         case op.Concatenation(fused_activation_function=Act.NONE) if source.xs[0].type.rank:
-            return _from_parts(window, source)
+            return _from_parts(section, source)
         case op.Pack(xs):
-            axis = source.axis % len(window.spans)
-            spans = list(window.spans)
+            axis = source.axis % len(section.spans)
+            spans = list(section.spans)
             chosen = spans.pop(axis)
             if chosen.length == 1 and known_shape(xs[chosen.start]) is not None:
-                return taken(Window(xs[chosen.start], tuple(spans)))
+                return taken(Section(xs[chosen.start], tuple(spans)))
         case op.Pad() | op.PadV2():
-            return _from_padded(window, source)
-        case op.Slice() | op.StridedSlice() if outer := plain_window(source):
-            return taken(Window(outer.source, tuple(map(Span.within, window.spans, outer.spans))))
+            return _from_padded(section, source)
+        case op.Slice() | op.StridedSlice() if outer := plain_section(source):
+            return taken(Section(outer.source, tuple(map(Span.within, section.spans, outer.spans))))
     return None
 
 
-def _from_parts(window: Window, joined: op.Concatenation) -> Node | None:
-    axis = joined.axis % len(window.spans)
-    span: Any = window.spans[axis]
+def _from_parts(section: Section, joined: op.Concatenation) -> Node | None:
+    axis = joined.axis % len(section.spans)
+    span: Any = section.spans[axis]
     sizes: Any = [shape[axis] if (shape := known_shape(x)) else None for x in joined.xs]
     if not all(isinstance(size, int) for size in sizes):
         return None
@@ -73,26 +75,26 @@ def _from_parts(window: Window, joined: op.Concatenation) -> Node | None:
     first, last = sorted((span.start, span.stop - span.stride))
     for x, start, size in zip(joined.xs, starts, sizes, strict=False):
         if start <= first and last < start + size:
-            inner = window.with_span(axis, span._replace(start=span.start - start))
-            return taken(Window(x, inner.spans))
-    if window.cut_axes == [axis] and span.stride == 1 and {first, last + 1} <= set(starts):
+            inner = section.with_span(axis, span._replace(start=span.start - start))
+            return taken(Section(x, inner.spans))
+    if section.cut_axes == [axis] and span.stride == 1 and {first, last + 1} <= set(starts):
         return joined.with_fields(xs=joined.xs[starts.index(first) : starts.index(last + 1)])
     return None
 
 
-def _from_padded(window: Window, pad: op.Padded) -> Node | None:
+def _from_padded(section: Section, pad: op.Padded) -> Node | None:
     margins, sizes = ints(pad.paddings), pad.x.type.static_shape
     if margins is None or sizes is None:
         return None
     spans: Any = [
         span._replace(start=span.start - before)
-        for span, before in zip(window.spans, margins[::2], strict=True)
+        for span, before in zip(section.spans, margins[::2], strict=True)
     ]
     pairs = list(zip(spans, sizes, strict=True))
     if all(
         0 <= end < size for span, size in pairs for end in (span.start, span.stop - span.stride)
     ):
-        return taken(Window(pad.x, tuple(spans)))
+        return taken(Section(pad.x, tuple(spans)))
     rows = [(-span.start, span.stop - size) for span, size in pairs]
     if min(map(min, rows)) >= 0 and all(span.stride == 1 for span in spans):
         return pad.with_fields(paddings=i32(rows))
@@ -126,24 +128,24 @@ def _flattened(parts: list[Node], axis: int) -> list[Node]:
 
 
 def _rejoined(parts: list[Node], axis: int) -> list[Node]:
-    runs: list[tuple[Window | None, list[Node]]] = []
+    runs: list[tuple[Section | None, list[Node]]] = []
     for x in parts:
-        window = plain_window(x) if isinstance(x, (op.Out, *_SLICES)) else None
-        if runs and (longer := _continued(runs[-1][0], window, axis)):
+        section = plain_section(x) if isinstance(x, (op.Out, *_SLICES)) else None
+        if runs and (longer := _continued(runs[-1][0], section, axis)):
             runs[-1] = longer, [*runs[-1][1], x]
         else:
-            runs.append((window, [x]))
+            runs.append((section, [x]))
     joined: list[Node] = []
-    for window, members in runs:
+    for section, members in runs:
         # The parts of a Split are made anyway, unless none of them is needed any more.
         frees = any(len(x.uses) == 1 and not isinstance(x, op.Out) for x in members)
-        worth = window and len(members) > 1 and (frees or len(runs) == 1 or not window.cut_axes)
-        one = taken(window) if window and worth else None
+        worth = section and len(members) > 1 and (frees or len(runs) == 1 or not section.cut_axes)
+        one = taken(section) if section and worth else None
         joined += [one] if one else members
     return joined
 
 
-def _continued(first: Window | None, then: Window | None, axis: int) -> Window | None:
+def _continued(first: Section | None, then: Section | None, axis: int) -> Section | None:
     if first is None or then is None or first.source is not then.source:
         return None
     a: Any = first.spans[axis]
@@ -170,27 +172,27 @@ def prefer_slice(n: Node) -> Node | None:
         isinstance(n.op, _SPLITS) and n.uses and all(x is n or not x.uses for x in n.op.results)
     ):
         return None
-    window = window_of(n)
-    if window is None or len(window.spans) > 4 or any(span.stride != 1 for span in window.spans):
+    section = section_of(n)
+    if section is None or len(section.spans) > 4 or any(span.stride != 1 for span in section.spans):
         return None
-    if window.shape != n.type.shape and not all(isinstance(x, op.Reshape) for x in n.users):
+    if section.shape != n.type.shape and not all(isinstance(x, op.Reshape) for x in n.users):
         return None  # dropping an axis would take an operator more
-    return taken(window, n.type.shape)
+    return taken(section, n.type.shape)
 
 
 def _split_of(n: Node) -> bool:
-    window = plain_window(n)
-    if window is None or len(window.cut_axes) != 1:
+    section = plain_section(n)
+    if section is None or len(section.cut_axes) != 1:
         return False
-    source, axis = window.source, window.cut_axes[0]
-    length, size = window.shape[axis], Window.whole(source).shape[axis]
+    source, axis = section.source, section.cut_axes[0]
+    length, size = section.shape[axis], Section.whole(source).shape[axis]
     if not (isinstance(length, int) and isinstance(size, int)) or size % length:
         return False
     count = size // length
     if not 1 < count <= min(XNNPACK_SPLIT_PARTS, len(source.uses)) or len(source.uses) > 64:
         return False
-    siblings = {plain_window(x): x for x in source.users if isinstance(x, _SLICES)}
-    wanted = [window.with_span(axis, Span(start, length)) for start in range(0, size, length)]
+    siblings = {plain_section(x): x for x in source.users if isinstance(x, _SLICES)}
+    wanted = [section.with_span(axis, Span(start, length)) for start in range(0, size, length)]
     if not all(each in siblings for each in wanted):
         return False
     parts = op.Split(i32(axis), source, num_splits=count).results

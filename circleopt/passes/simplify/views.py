@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.constants import ints
+from circleopt.analysis.shapes import known_shape
+from circleopt.analysis.slices import section_of
+from circleopt.builder.movement import viewed
 from circleopt.nodes import Act, Node
-from circleopt.passes.simplify.aliases import is_needed_copy
 from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
-from circleopt.passes.simplify.shapes import known_shape, viewed
-from circleopt.passes.simplify.windows import window_of
-from circleopt.phase import rewrite
-from circleopt.shape_infer.neural import reduced_axes
-from circleopt.shape_infer.rules import ints
+from circleopt.passes.simplify.litert_inplace_workaround import is_needed_copy
+from circleopt.rewriting.runner import rewrite
 
 
 @rewrite(
@@ -45,8 +46,8 @@ def _keeps_order(n: Node, x: Node) -> bool:
         case op.Slice() | op.StridedSlice() | op.Gather():
             if n.type.element_count != x.type.element_count:
                 return False
-            window = window_of(n)
-            return window is not None and not window.cut_axes
+            section = section_of(n)
+            return section is not None and not section.cut_axes
         case op.Padded():
             return set(ints(n.paddings) or [1]) == {0}
         case op.Tile():

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Node, Transpose, View
-from circleopt.phase import Pass, PhaseListener
+from circleopt.rewriting.runner import Pass, PhaseListener
 from circleopt.shape_infer import infer_untyped
 
 Outcome: TypeAlias = Literal["kept", "fused", "removed"]

@@ -8,20 +8,21 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from circleopt import __version__
+from circleopt.analysis.memory import schedule
 from circleopt.module import Module
 from circleopt.nodes import Const, Node, Transpose
 from circleopt.passes.layout.explain import forcing_ops
-from circleopt.phase import Pass
 from circleopt.report.html.charts import bars, memory_chart, ribbon
 from circleopt.report.html.drawing import Drawing, kind, tensor_name
 from circleopt.report.html.history import Fate, History
 from circleopt.report.html.markup import Content, Markup, left_out, note, shortened, table, tag
-from circleopt.report.inspection import byte_text, count_text, inspect, schedule
+from circleopt.report.inspection import byte_text, count_text, inspect
 from circleopt.report.summary import Figures, Summary, transposed_bytes
+from circleopt.rewriting.runner import Pass
 
 if TYPE_CHECKING:
-    from circleopt.runtime.verdict import Verdict
-    from circleopt.targets.outcome import Fit
+    from circleopt.report.fit import Fit
+    from circleopt.verification.verdict import Verdict
 
 MOST_TRANSPOSES = 200
 MOST_NAMED = 4

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import values
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
@@ -21,7 +22,6 @@ from circleopt.formats.onnx.signs import never_negative, only_grows
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Const, Node, i32
-from circleopt.shape_infer.rules import values
 from circleopt.types import Dim, DType, dim
 
 _nan_tests: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()

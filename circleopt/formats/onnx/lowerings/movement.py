@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
@@ -16,7 +17,6 @@ from circleopt.formats.onnx.signs import never_negative
 from circleopt.formats.onnx.table import Call, Value, lowers
 from circleopt.formats.onnx.tensors import MAX_SIZE
 from circleopt.nodes import Node, i32
-from circleopt.shape_infer.rules import axis_of
 from circleopt.types import dim
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import int8
@@ -16,7 +17,6 @@ from circleopt.formats.onnx.lowerings.products import matmul
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Const, Node
-from circleopt.shape_infer.rules import axis_of
 from circleopt.types import DType, Quantization, Type
 
 I8, U8 = DType.INT8, DType.UINT8

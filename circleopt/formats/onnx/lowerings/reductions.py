@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.build import BOOL, F32, I32, I64, cast, make, make_all
 from circleopt.formats.onnx.lowerings.arithmetic import quotient
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
-from circleopt.shape_infer.rules import axis_of
 from circleopt.types import DType
 
 _ON_BOOLS: dict[type, type[op.Reduce]] = {op.ReduceMax: op.ReduceAny, op.ReduceMin: op.ReduceAll}

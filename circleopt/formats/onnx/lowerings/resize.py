@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
@@ -18,7 +19,6 @@ from circleopt.formats.onnx.lowerings.sampling import REACHES, real, weight_at
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Const, Node, i32
-from circleopt.shape_infer.rules import axis_of
 from circleopt.types.dtype import Array
 
 _MAX_LENGTH = 1 << 20  # of an axis for which samples are worked out

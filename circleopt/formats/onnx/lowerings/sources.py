@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError, warn
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
@@ -15,7 +16,6 @@ from circleopt.formats.onnx.signs import never_negative, stays_natural
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Node
-from circleopt.shape_infer.rules import axis_of
 from circleopt.types import dim
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
@@ -12,7 +13,6 @@ from circleopt.formats.onnx.lowerings.products import linear
 from circleopt.formats.onnx.lowerings.windows import MAX_STEP, Window
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node
-from circleopt.shape_infer.rules import axis_of
 from circleopt.types.dtype import Array
 
 MAX_LENGTH = 4096

@@ -1,0 +1,1 @@
+"""Facts about nodes that several passes, targets or importers ask for."""

@@ -1,0 +1,80 @@
+"""Fused activations and clamps, and the range of values that they leave."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import TypeAlias
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.nodes import Act, Node
+from circleopt.types import DType
+
+RANGES: dict[Act, tuple[float, float]] = {
+    Act.NONE: (-inf, inf), Act.RELU: (0, inf), Act.RELU6: (0, 6), Act.RELU_N1_TO_1: (-1, 1),
+}  # fmt: skip
+
+CLAMPS = frozenset(RANGES.keys() - {Act.NONE})
+"""The fused activations that kernels honour; they ignore TANH."""
+
+HONOUR_ACTIVATIONS = (
+    *(op.Add, op.Sub, op.Mul, op.Div, op.FullyConnected, op.AveragePool2D, op.MaxPool2D),
+    *(op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.InstanceNorm),
+)
+
+
+def activation_of(n: Node) -> Act:
+    return getattr(n, "fused_activation_function", Act.NONE)
+
+
+ACTIVATIONS: dict[Act, type[op.Unary]] = {
+    Act.RELU: op.Relu, Act.RELU6: op.Relu6, Act.RELU_N1_TO_1: op.ReluN1To1, Act.TANH: op.Tanh,
+}  # fmt: skip
+
+SELECTING = (
+    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.GatherNd, op.MirrorPad),
+    *(op.DepthToSpace, op.SpaceToDepth, op.ResizeNearestNeighbor),
+)
+"""Each element of the result is an element of `x`."""
+
+Range: TypeAlias = tuple[float, float]
+
+ANY = RANGES[Act.NONE]
+
+CLAMP_RANGES: dict[type[Node], Range] = {
+    op.Relu: (0, inf), op.Relu6: (0, 6), op.ReluN1To1: (-1, 1), op.Relu0To1: (0, 1),
+}  # fmt: skip
+
+_PICKING = (*SELECTING, op.MaxPool2D)
+
+
+def overlap(a: Range, b: Range) -> Range:
+    return max(a[0], b[0]), min(a[1], b[1])
+
+
+def range_of(n: Node, reach: int = 6) -> Range:
+    """Bounds on the real values of `n`. A quantized clamp rounds its own, except for zero."""
+    picks = reach and isinstance(n, _PICKING) and activation_of(n) is Act.NONE
+    if picks and n.type.quantization == (x := vars(n)["x"]).type.quantization:
+        return range_of(x, reach - 1)
+    if n.type.quantization:
+        return (0, inf) if _starts_at_zero(n) else ANY
+    if n.type.dtype is not DType.FLOAT32:
+        return ANY
+    if isinstance(n, op.Logistic | op.Softmax | op.Abs | op.Square | op.Exp):
+        return 0, inf
+    if isinstance(n, HONOUR_ACTIVATIONS):
+        return RANGES.get(activation_of(n), ANY)
+    return CLAMP_RANGES.get(type(n), ANY)
+
+
+def _starts_at_zero(n: Node) -> bool:
+    quantization = n.type.quantization
+    if not quantization or not n.type.dtype.is_integer or not quantization.per_tensor:
+        return False
+    if isinstance(n, op.Relu | op.Relu6):
+        return True
+    if isinstance(n, HONOUR_ACTIVATIONS) and activation_of(n) in (Act.RELU, Act.RELU6):
+        return True
+    return quantization.zero_points == (np.iinfo(n.type.dtype.numpy).min,)

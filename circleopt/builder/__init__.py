@@ -1,0 +1,1 @@
+"""One way to make each operator and each decomposition. Nothing here changes a graph."""

@@ -1,0 +1,66 @@
+"""Small graphs that many passes need to make. Nothing here touches a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from circleopt.analysis.axes import identity, moves_data
+from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.shapes import known_shape
+from circleopt.nodes import Const, Dequantize, Node, Reshape, Transpose, i32
+from circleopt.shape_infer import typed
+from circleopt.types import Dim, Shape, Type
+
+
+def reshape_sizes(shape: Sequence[Dim] | None) -> list[int] | None:
+    """A constant target that gives `shape`, if there is one: -1 can stand for one size only."""
+    if shape is None:
+        return None
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    return None if sizes.count(-1) > 1 or (-1 in sizes and 0 in sizes) else sizes
+
+
+def reshape(x: Node, shape: Sequence[Dim] | None) -> Reshape | None:
+    """A Reshape of `x` to `shape`, or None where no constant can say that shape."""
+    sizes = reshape_sizes(shape)
+    return None if sizes is None else Reshape(x, i32(sizes), type=x.type.with_shape(shape))
+
+
+def permuted_constant(node: Node, perm: Sequence[int]) -> Node:
+    """A `stored_constant` in the order `perm`, widened to that rank as broadcasting would."""
+    if isinstance(node, Dequantize):
+        inner = permuted_constant(node.x, perm)
+        return node.with_fields(x=inner, type=node.type.with_shape(inner.type.shape))
+    assert isinstance(node, Const)
+    added = len(perm) - len(node.shape)
+    shape, quantization = (1,) * added + node.shape, node.type.quantization
+    wide = Type(
+        node.type.dtype, shape, quantization and quantization.along(quantization.axis + added)
+    )
+    if not moves_data(shape, perm):
+        return node.with_fields(type=wide.permuted(perm))
+    return Const.computed(
+        wide.permuted(perm), lambda: node.array.reshape(shape).transpose(perm), node.name
+    )
+
+
+def transpose(x: Node, perm: Sequence[int]) -> Node:
+    """`x` in another axis order; a constant is simply stored that way."""
+    if tuple(perm) == identity(len(perm)):
+        return x
+    if stored_constant(x):
+        return permuted_constant(x, perm)
+    return Transpose(x, i32(perm))
+
+
+def viewed(x: Node, shape: Sequence[Dim] | None) -> Node | None:
+    """`x` under this shape: itself if it has it, or a Reshape if a constant can say it."""
+    return x if shape is not None and known_shape(typed(x)) == tuple(shape) else reshape(x, shape)
+
+
+def reshaped_constant(node: Node, shape: Shape) -> Node:
+    """A `stored_constant` that is quantized per tensor at most, under another shape."""
+    if isinstance(node, Dequantize):
+        return node.with_fields(x=reshaped_constant(node.x, shape))
+    assert isinstance(node, Const)
+    return node.with_fields(type=node.type.with_shape(shape))

@@ -1,0 +1,1 @@
+"""`optimize` and `check`: choosing stages and targets, guarding a run, blaming a pass."""

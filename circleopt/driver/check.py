@@ -1,0 +1,87 @@
+"""All that is wrong with a model, and all that a target would reject."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from circleopt import files, validate
+from circleopt.errors import Problem
+from circleopt.module import Module
+
+if TYPE_CHECKING:
+    from circleopt.targets import Target
+
+
+class Findings(NamedTuple):
+    faults: list[Problem]
+    rejections: list[Problem]
+    """The operators that the target cannot run."""
+    warnings: list[Problem]
+    fixable: set[Problem]
+    """The rejections that optimizing for the target would fix."""
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self.faults + self.rejections
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def as_json(self) -> dict[str, Any]:
+        fields = ("subgraph", "operator", "op", "name")
+        problems = [
+            {**{field: getattr(problem, field) for field in fields}, "reasons": [*problem.reasons]}
+            for problem in self.problems
+        ]
+        for entry, rejection in zip(problems[len(self.faults) :], self.rejections, strict=True):
+            entry["fixable"] = rejection in self.fixable
+        return {"ok": self.ok, "problems": problems}
+
+
+def check(
+    model: Module | files.Path | bytes,
+    *,
+    target: Target | str | None = None,
+    drop_unknown_fields: bool = False,
+) -> Findings:
+    """List a model's structural faults and, given a `target`, what that device would reject.
+
+    A file may have faults that `load` refuses; only one that is no model at all raises.
+    """
+    if isinstance(target, str):
+        from circleopt.targets import find_target
+
+        target = find_target(target)
+    found: list[Problem] = []
+    module = (
+        model if isinstance(model, Module) else files.salvage(model, found, drop_unknown_fields)
+    )
+    whole = all(problem.warning for problem in found)
+    found += validate.problems(module)
+    found.sort(key=lambda p: [-1 if i is None else i for i in (p.subgraph, p.operator)])
+    faults, rejected = [problem for problem in found if not problem.warning], []
+    if target is not None and whole:
+        from circleopt.targets.target import rejections
+
+        # A target's rules are written for well-formed models.
+        with suppress(Exception) if faults else nullcontext():
+            rejected = rejections(module, target)
+    refusals = [problem for problem in rejected if not problem.warning]
+    return Findings(
+        faults,
+        refusals,
+        [problem for problem in found + rejected if problem.warning],
+        _fixable(module, target) if target and refusals and not faults else set(),
+    )
+
+
+def _fixable(module: Module, target: Target) -> set[Problem]:
+    """Found by trying it on a copy."""
+    from circleopt.driver.optimize import optimize
+    from circleopt.report.fit import fixed_by
+
+    with warnings.catch_warnings(action="ignore"):
+        return fixed_by(lambda trial: optimize(trial, target=target), module, target)

@@ -1,0 +1,56 @@
+"""Writing a model in the format that its name asks for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from circleopt.errors import UsageError, printable
+from circleopt.files.lowering import convert as convert
+from circleopt.files.lowering import lowerings
+from circleopt.files.paths import Path, blaming, extension, write_atomically
+from circleopt.formats.flatbuffer import writer
+from circleopt.formats.flatbuffer.dialect import IDENTIFIERS
+from circleopt.module import Format, Module
+from circleopt.passes.legalize.outputs import crowded_outputs, separate_outputs
+from circleopt.shape_infer import infer_untyped
+
+
+def save(module: Module, path: Path) -> None:
+    """Write a model in the format that the path's extension names, or else in the module's.
+
+    The module stays as it is, and so does an existing file if this fails.
+    """
+    with blaming(path):
+        if extension(path) == ".ctxt":
+            from circleopt.formats import text
+
+            write_atomically(path, text.write(module))
+        else:
+            write_atomically(path, serialize(module, format_for(path, module)))
+
+
+def format_for(path: Path, module: Module) -> Format:
+    """The format whose operators a file of this name may hold; text holds either's."""
+    suffix = extension(path)
+    if suffix == ".onnx":
+        raise UsageError(
+            f"{printable(os.fspath(path))}: ONNX is read, but not written; "
+            "name the result .circle, .tflite or .ctxt"
+        )
+    return next((name for name in IDENTIFIERS if suffix == f".{name}"), module.format)
+
+
+def serialize(module: Module, format: Format) -> Iterator[bytes | memoryview]:
+    """A binary file, piece by piece. The module stays as it is."""
+    module.gather_graphs()
+    for graph in reversed(module.graphs):
+        infer_untyped(graph)
+    if format != module.format or any(
+        crowded_outputs(graph) or any(lowerings(graph, format)) for graph in module.graphs
+    ):
+        module = module.copy()
+        convert(module, format)
+        for graph in module.graphs:
+            separate_outputs(graph)
+    return writer.write(module)

@@ -1,0 +1,150 @@
+"""HardSwish and GELU that a converter has spelled out, as x times a gate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.analysis.activations import RANGES, activation_of, overlap
+from circleopt.nodes import Const, Node
+from circleopt.passes.fuse.activations import with_activation_of
+from circleopt.passes.fuse.affine import Affine, f32, read_once
+from circleopt.passes.fuse.clamps import stacked_clamps
+from circleopt.passes.fuse.formulas import (
+    PRODUCTS,
+    beside_number,
+    both_ways,
+    close,
+    has_two_factors,
+    is_bare,
+    is_inner,
+    number,
+    polynomial,
+    product,
+)
+from circleopt.passes.fuse.weights import bias_of, is_plain, preceded_by
+from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.runner import Rewrite, rewrite
+from circleopt.types import DType
+
+_ERF_DEPTH = 6  # how far above the root of a pattern its Erf can be
+_GELU_CUBIC = np.array([0, 1, 0, 0.044715]) * math.sqrt(2 / math.pi)
+
+
+def _gated(n: Node) -> list[tuple[Node, Node, float]]:
+    """The ways to read `n` as x * gate * a number, where the gate is made of x."""
+    if not has_two_factors(n):
+        return []
+    match n.users:
+        case [op.Mul(x, y) | op.Div(x, y) as user] if is_inner(n) and user.type == n.type:
+            if number(y) or (number(x) and isinstance(user, op.Mul)):
+                return []  # the product goes on, and is matched where it ends
+    constant, _ = found = product(n)
+    pairs = found.pair(1, 1) if constant.ndim == 0 else []
+    return [(x, gate, float(constant)) for x, gate in pairs if read_once(gate) and x.type == n.type]
+
+
+def _times(x: Node, factor: float) -> Node:
+    return x if close([factor], [1]) else op.Mul(x, f32(factor))
+
+
+@rewrite(*PRODUCTS)
+def fuse_hardswish(n: op.Mul | op.Div) -> Node | None:
+    """Turn x * relu6(x + 3) / 6, however it is spelled, into a HardSwish."""
+    for x, gate, factor in _gated(n):
+        line, bounds = stacked_clamps(gate)
+        if not read_once(line) or (own := RANGES.get(activation_of(line))) is None:
+            continue
+        low, high = overlap(bounds, own)
+        if low == 0 and close(polynomial(line, x), [high / 2, high / 6]):
+            return with_activation_of(n, _times(op.HardSwish(x), factor * high))
+    return None
+
+
+def _erf_operand(n: Node) -> Node | None:
+    match n:
+        case op.Out(op.Custom(custom_code="Erf" | "FlexErf", operands=[Node() as x])):
+            return x
+    return None
+
+
+def _one_plus(gate: Node) -> tuple[Node, float] | None:
+    """`gate` as (1 + curve) times a number."""
+    if not isinstance(gate, op.Add) or not is_bare(gate) or not (found := beside_number(gate)):
+        return None
+    curve, height = found
+    constant, powers = product(curve) if is_inner(curve) else (np.ones(()), {})
+    if list(powers.values()) != [1] or constant.ndim or not close([float(constant)], [height]):
+        return (curve, 1) if height == 1 else None
+    return next(iter(powers)), height
+
+
+class _ErfRewrite(Rewrite):
+    """A custom operator stays even if nothing reads it, since it may have effects. Erf has none."""
+
+    def _apply(self, node: Node) -> bool:
+        graph, new = node.graph, self.propose(node)
+        if graph is None or new is None:
+            return False
+        above, level = set(), {node}
+        for _ in range(_ERF_DEPTH):
+            level = {x for each in level for x in each.operands if x}
+            above |= level
+        if not try_replace(node, new):
+            return False
+        for erf in above:
+            if isinstance(erf, op.Out) and _erf_operand(erf) and not erf.uses:
+                graph.erase(erf.op)
+        return True
+
+
+def _erf_rewrite(*roots: type[Node]) -> Callable[[Callable[[Any], Node | None]], Rewrite]:
+    return lambda propose: _ErfRewrite(propose.__name__, roots, propose, propose.__doc__)
+
+
+@_erf_rewrite(*PRODUCTS)
+def fuse_gelu(n: op.Mul | op.Div) -> Node | None:
+    """Turn a GELU that is spelled with Erf, Tanh or Logistic into one operator."""
+    for x, gate, factor in _gated(n):
+        curve, height = _one_plus(gate) or (None, 0.5)
+        if isinstance(gate, op.Logistic):
+            inner, wanted = gate.x, 2 * _GELU_CUBIC
+        elif isinstance(curve, op.Tanh):
+            inner, wanted = curve.x, _GELU_CUBIC
+        elif curve and (operand := _erf_operand(curve)):
+            inner, wanted = operand, np.array([0, math.sqrt(0.5)])
+        else:
+            continue
+        if is_bare(inner) and close(polynomial(inner, x), wanted.tolist()):
+            gelu = op.Gelu(x, approximate=len(wanted) > 2)
+            return with_activation_of(n, _times(gelu, 2 * height * factor))
+    return None
+
+
+@_erf_rewrite(op.FullyConnected)
+def replace_with_fc_gelu_fc(n: op.FullyConnected) -> Node | None:
+    """Find a GELU whose constants have gone into the FullyConnecteds around it."""
+    if not isinstance(n.x, op.Mul) or not is_inner(n.x):
+        return None
+    for front, gate in both_ways(n.x):
+        found = _one_plus(gate)
+        if found and found[1] == 1 and _is_scaled_twin(front, _erf_operand(found[0])):
+            return preceded_by(n, op.Gelu(front), Affine(2.0))
+    return None
+
+
+def _is_scaled_twin(a: Node, b: Node | None) -> bool:
+    match a, b:
+        case op.FullyConnected(x, Const() as v), op.FullyConnected(y, Const() as w) if x is y:
+            assert isinstance(a, op.FullyConnected) and isinstance(b, op.FullyConnected)
+            if a.options != b.options or not is_bare(a) or not is_plain(a) or v.type != w.type:
+                return False
+            return v.type.dtype is DType.FLOAT32 and all(
+                p is not None and q is not None and np.allclose(p * math.sqrt(0.5), q, 2e-5, 0)
+                for p, q in ((bias_of(a), bias_of(b)), (v.array, w.array))
+            )
+    return False

@@ -1,0 +1,119 @@
+"""Parallel branches of one image that are added up, as RepVGG and MobileOne are trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.analysis.activations import activation_of
+from circleopt.analysis.windows import margins_of, windows_of
+from circleopt.nodes import Act, Const, Node, Padding
+from circleopt.passes.fuse.activations import with_activation_of
+from circleopt.passes.fuse.affine import Affine, affine_of, f32, read_once
+from circleopt.passes.fuse.weights import Layer, bias_of, float_weights, followed_by
+from circleopt.rewriting.runner import rewrite
+from circleopt.types.dtype import Array
+
+_Convolution: TypeAlias = op.Conv2D | op.DepthwiseConv2D
+
+
+class _Branch(NamedTuple):
+    """A convolution, seen from the image before any Pad."""
+
+    layer: _Convolution
+    image: Node
+    strides: tuple[int, int]
+    offsets: tuple[range, range]
+    """The rows and the columns of the image that the first window reads."""
+    filter: Const
+    bias: Array
+
+
+def _branch(n: Node) -> _Branch | None:
+    if not isinstance(n, _Convolution) or activation_of(n) is not Act.NONE or not read_once(n):
+        return None
+    filter, windows, shape = float_weights(n), windows_of(n), n.x.type.shape
+    if not filter or not windows or not shape or (bias := bias_of(n)) is None:
+        return None
+    image, starts = n.x, [0, 0]
+    if isinstance(image, op.Pad):
+        match margins_of(image.paddings):
+            case [(0, 0), (top, _), (left, _), (0, 0)]:
+                image, starts = image.x, [-top, -left]
+    for axis, (window, size) in enumerate(zip(windows, shape[1:3], strict=True)):
+        if n.padding is Padding.SAME:
+            if not isinstance(size, int) and window.stride > 1:
+                return None
+            starts[axis] -= window.same_margin(size if isinstance(size, int) else 1)
+    rows = range(starts[0], starts[0] + windows[0].extent, n.dilation_h_factor)
+    columns = range(starts[1], starts[1] + windows[1].extent, n.dilation_w_factor)
+    return _Branch(n, image, (n.stride_h, n.stride_w), (rows, columns), filter, bias)
+
+
+def _places(offsets: tuple[range, range], host: _Branch) -> tuple[Array, ...] | None:
+    """The index of these taps in the host's filter, if it has them all."""
+    pairs = list(zip(offsets, host.offsets, strict=True))
+    if not all(offset in own for wanted, own in pairs for offset in wanted):
+        return None
+    return np.ix_(*([own.index(offset) for offset in wanted] for wanted, own in pairs))
+
+
+def _added(filter: Const, index: tuple[slice | Array, ...], terms: Callable[[], Array]) -> Const:
+    def total() -> Array:
+        values = filter.array.copy()
+        values[index] += terms()
+        return values
+
+    return Const.computed(filter.type, total, filter.name)
+
+
+def _with_convolution(host: _Branch, guest: _Branch, sign: int) -> Layer | None:
+    alike = type(host.layer) is type(guest.layer) and host.filter.shape[3] == guest.filter.shape[3]
+    if not alike or guest.image is not host.image or guest.strides != host.strides:
+        return None
+    if (places := _places(guest.offsets, host)) is None:
+        return None
+    filter = _added(host.filter, (slice(None), *places), lambda: sign * guest.filter.array)
+    return host.layer.with_fields(filter=filter, bias=f32(host.bias + sign * guest.bias))
+
+
+def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
+    """The shortcut is the image itself, or the image through a batch norm."""
+    f: Affine | None = Affine(sign)
+    while shortcut is not host.image:
+        step = activation_of(shortcut) is Act.NONE and read_once(shortcut) and affine_of(shortcut)
+        if not step or not f:
+            return None
+        shortcut, f = step[0], step[1].then(f)
+    places = _places((range(1), range(1)), host)
+    if not f or f.rank > 1 or not places or host.strides != (1, 1):
+        return None
+    if host.image.type.shape != host.layer.type.shape:
+        return None
+    scale, channels = f.scale, np.arange(host.bias.size)
+    if isinstance(host.layer, op.DepthwiseConv2D):
+        diagonal = np.zeros_like(channels), *places, channels
+    else:
+        diagonal = channels, *places, channels % host.filter.shape[3]
+    filter = _added(host.filter, diagonal, lambda: scale)
+    return followed_by(host.layer.with_fields(filter=filter), Affine(shift=f.shift))
+
+
+@rewrite(op.Add, op.Sub)
+def merge_added_branches(n: op.Add | op.Sub) -> Node | None:
+    """Add a smaller convolution or a shortcut into the filter of the convolution beside it."""
+    sign = 1 if isinstance(n, op.Add) else -1
+    for x, other in ((n.x, n.y), (n.y, n.x)):
+        if (host := _branch(x)) is None:
+            continue
+        if x.type.shape != other.type.shape or None in (x.type.shape or ())[1:]:
+            return None
+        guest = _branch(other)
+        merged = _with_convolution(host, guest, sign) if guest else None
+        if merged := merged or _with_shortcut(host, other, sign):
+            subtracted = sign < 0 and x is n.y
+            return with_activation_of(n, followed_by(merged, Affine(-1)) if subtracted else merged)
+    return None

@@ -1,0 +1,140 @@
+"""Layers side by side or one after the other, made into one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from circleopt import nodes as op
+from circleopt.analysis.activations import activation_of
+from circleopt.nodes import Act, Const, Node, i32
+from circleopt.passes.fuse.activations import with_activation_of
+from circleopt.passes.fuse.affine import f32, read_once
+from circleopt.passes.fuse.weights import (
+    Layer,
+    bias_of,
+    float_weights,
+    is_grouped,
+    weights_of,
+    with_weights,
+)
+from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.runner import LocalPass, rewrite
+from circleopt.shape_infer import typed
+from circleopt.types.dtype import Array
+
+_Dense = op.Conv2D | op.FullyConnected
+
+
+def _kind(n: Node) -> object:
+    """Equal for layers that differ in their output channels only; None for other nodes."""
+    if not isinstance(n, _Dense) or (weights := float_weights(n)) is None or bias_of(n) is None:
+        return None
+    if is_grouped(n):
+        return None
+    return type(n), n.x, weights.shape[1:], tuple(n.options.values())
+
+
+def _parameters(layers: Sequence[Node]) -> tuple[list[Const], list[Array]]:
+    return [weights_of(n) for n in layers], [bias_of(n) for n in layers]  # type: ignore[arg-type, misc]
+
+
+def _stacked(layers: Sequence[Node]) -> Layer:
+    weights, biases = _parameters(layers)
+    shape = sum(each.shape[0] for each in weights), *weights[0].shape[1:]
+    joined = Const.computed(
+        weights[0].type.with_shape(shape),
+        lambda: np.concatenate([each.array for each in weights]),
+        weights[0].name,
+    )
+    assert isinstance(layers[0], _Dense)
+    return with_weights(layers[0], joined, bias=f32(np.concatenate(biases)))
+
+
+@rewrite(op.Add)
+def merge_added_layers(n: op.Add) -> Node | None:
+    """Turn the sum of two like layers on one operand into one, with the sum of their weights."""
+    a, b = n.x, n.y
+    if not isinstance(a, _Dense) or not isinstance(b, _Dense) or a.x is not b.x or a.type != b.type:
+        return None
+    if a.fused_activation_function is not Act.NONE or not read_once(a) or not read_once(b):
+        return None
+    if (kind := _kind(a)) is None or kind != _kind(b):
+        return None
+    (v, w), biases = _parameters([a, b])
+    total = Const.computed(v.type, lambda: v.array + w.array, v.name)
+    return with_activation_of(n, with_weights(a, total, bias=f32(sum(biases))))
+
+
+@rewrite(op.Concatenation)
+def merge_concatenated_layers(n: op.Concatenation) -> Node | None:
+    """Turn like layers on one operand, whose channels are joined, into one wider layer."""
+    if n.axis not in (-1, (n.type.rank or 0) - 1) or n.fused_activation_function is not Act.NONE:
+        return None
+    if len({getattr(x, "x", x) for x in n.xs}) == len(n.xs):
+        return None
+    runs = [
+        list(run) for _, run in groupby(n.xs, lambda x: (read_once(x) and _kind(x)) or object())
+    ]
+    if len(runs) == len(n.xs):
+        return None
+    parts = [_stacked(run) if len(run) > 1 else run[0] for run in runs]
+    return n.with_fields(xs=parts) if len(parts) > 1 else parts[0]
+
+
+def _merge_with_siblings(n: Node) -> bool:
+    if (kind := _kind(n)) is None:
+        return False
+    assert isinstance(n, _Dense)
+    layers = [user for user in n.x.users if _kind(user) == kind]
+    if len(layers) < 2 or not n.type.rank:
+        return False
+    sizes = i32(weights.shape[0] for weights in _parameters(layers)[0])
+    split = op.SplitV(_stacked(layers), sizes, i32(n.type.rank - 1), num_splits=len(layers))
+    # The first replacement brings the merged layer in, so that must be the earliest.
+    pairs = sorted(
+        zip(layers, typed(split).results, strict=True), key=lambda pair: pair[0].position
+    )
+    if not try_replace(*pairs[0]):
+        return False
+    for pair in pairs[1:]:
+        try_replace(*pair)
+    return True
+
+
+merge_sibling_layers = LocalPass(
+    "merge_sibling_layers",
+    (op.Conv2D, op.FullyConnected),
+    _merge_with_siblings,
+    "Turn like layers on one operand into one and a SplitV, for devices with a cost per operator.",
+)
+
+
+@rewrite(op.Conv2D, op.FullyConnected)
+def merge_stacked_layers(n: op.Conv2D | op.FullyConnected) -> Node | None:
+    """Merge a 1x1 convolution or FullyConnected into the like layer before it, if that is less."""
+    first = n.x
+    if type(first) is not type(n) or activation_of(first) is not Act.NONE or not read_once(first):
+        return None
+    assert isinstance(first, op.Conv2D | op.FullyConnected)
+    if isinstance(n, op.Conv2D) and (max(n.stride_h, n.stride_w) > 1 or is_grouped(n)):
+        return None
+    if n.type.rank != first.type.rank:
+        return None
+    inner, outer = float_weights(first), float_weights(n)
+    if not inner or not outer or inner.shape[0] != math.prod(outer.shape[1:]) or is_grouped(first):
+        return None
+    shape = outer.shape[0], *inner.shape[1:]
+    if math.prod(shape) > math.prod(inner.shape) + math.prod(outer.shape):
+        return None
+    if (before := bias_of(first)) is None or (after := bias_of(n)) is None:
+        return None
+
+    def mixed(values: Array) -> Array:
+        return np.tensordot(outer.array.reshape(shape[0], -1), values, 1)
+
+    weights = Const.computed(inner.type.with_shape(shape), lambda: mixed(inner.array), outer.name)
+    return with_activation_of(n, with_weights(first, weights, bias=f32(mixed(before) + after)))

@@ -1,0 +1,216 @@
+"""Channel shuffles between Concatenations and Splits, as in ShuffleNet.
+
+Such operators only wire channels from the tensors that compute them to the operators that use
+them. Following each channel through shows which runs of which tensors every user gets; since a
+convolution takes its channels in any order, these runs are few.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TypeAlias
+
+from circleopt import nodes as op
+from circleopt.analysis.axes import single_axis
+from circleopt.analysis.constants import ints
+from circleopt.analysis.quantization import reinterprets
+from circleopt.analysis.strided_slice import Run, strided_slice_steps
+from circleopt.graph import Graph
+from circleopt.nodes import Node, Out, i32
+from circleopt.nodes.base import unattached
+from circleopt.passes.layout.channels import Weight, channels, reorder, weights_after
+from circleopt.passes.layout.shuffles import row_order, sole_reshape
+from circleopt.rewriting.replace import permitted
+from circleopt.rewriting.runner import GraphPass
+from circleopt.targets.kernels import runs
+from circleopt.types import Type
+
+MAX_RUNS = 12  # for one user; past this, a Transpose is the faster way to copy
+MAX_JOINED = 5  # operands of a Concatenation that XNNPACK takes
+
+Wire: TypeAlias = tuple[int, int]
+"""Where a channel comes from: the number of a source tensor, and the channel there."""
+
+
+@GraphPass
+def remove_channel_shuffle(graph: Graph) -> bool:
+    """Replace channel shuffles, and the Splits after them, by slices and reordered filters."""
+    shuffles = [n for n in graph.nodes if isinstance(n, op.Reshape) and _selections(n)]
+    if not shuffles:
+        return False
+    place = {node: index for index, node in enumerate(graph.ordered())}
+    seen: set[Node] = set()
+    changed = False
+    for shuffle in shuffles:
+        if shuffle not in seen:
+            web = _web_around(shuffle)
+            seen |= web
+            changed |= _Rewiring(graph, sorted(web, key=lambda n: place.get(n, -1))).attempt()
+    return changed
+
+
+def _data(n: Node) -> Sequence[Node]:
+    if isinstance(n, op.Reshape):
+        return [n.x.x.x]  # type: ignore[attr-defined]
+    return n.xs if isinstance(n, op.Concatenation) else [n.x]  # type: ignore[attr-defined]
+
+
+def _selections(n: Node) -> list[Sequence[int]] | None:
+    """For an operator that only wires channels, which of its operands' each result has."""
+    found = _selected(n) if isinstance(n, op.Movement) and not n.stateful else None
+    if found is None or reinterprets(n):
+        return None
+    shapes = [x.type.shape for x in (*_data(n), *n.results)]
+    known = all(shape and isinstance(shape[-1], int) and shape[-1] > 0 for shape in shapes)
+    return found if known and len({shape[:-1] for shape in shapes if shape}) == 1 else None
+
+
+def _selected(n: Node) -> list[Sequence[int]] | None:
+    sizes = [size for result in n.results if isinstance(size := channels(result), int)]
+    rank = n.results[0].type.rank if n.results else None
+    if not rank or len(sizes) != len(n.results):
+        return None
+    match n:
+        case op.Reshape(op.Transpose(op.Reshape() as split) as swap) if len(split.uses) == 1:
+            alone = sole_reshape(swap) and not reinterprets(split) and channels(split.x) == sizes[0]
+            return [order] if alone and (order := row_order(swap, sizes[0])) else None
+        case op.Concatenation(fused_activation_function=op.Act.NONE) if n.axis % rank == rank - 1:
+            return [range(sizes[0])]
+        case op.Split() | op.SplitV() if single_axis(n.axis, rank) == rank - 1:
+            return [range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
+        case op.Slice() if (begin := ints(n.begin)) and not any(begin[:-1]):
+            return [range(begin[-1], begin[-1] + sizes[0])]
+        case op.StridedSlice():
+            match strided_slice_steps(n):
+                case [*others, Run(int(start), _, stride, False)] if all(
+                    step and (step.start, step.stride, step.dropped) == (0, 1, False)
+                    for step in others
+                ):
+                    return [range(start, start + stride * sizes[0], stride)]
+    return None
+
+
+def _readers(tensor: Node) -> list[tuple[Node, Node]]:
+    """Each user, with the operator that it is the start of: a shuffle counts as its last part."""
+    pairs = []
+    for user in tensor.users:
+        last = user
+        match user.users:
+            case [op.Transpose() as swap] if isinstance(user, op.Reshape):
+                last = after if (after := sole_reshape(swap)) and _selections(after) else user
+        pairs.append((user, last))
+    return pairs
+
+
+def _wires(n: Node, tensor: Node) -> bool:
+    """Whether `n` wires the channels of `tensor` on, if need be after rescaling each."""
+    if isinstance(n, op.Quantize):
+        plain = all(x.type.quantization and x.type.quantization.per_tensor for x in (n, n.x))
+        return plain and not n.stateful and all(_selections(last) for _, last in _readers(n))
+    return bool(_selections(n)) and tensor in _data(n)
+
+
+def _web_around(shuffle: Node) -> set[Node]:
+    """The wiring operators that are connected to a shuffle."""
+    web, pending = {shuffle}, [shuffle]
+    for node in pending:
+        found = [last for x in node.results for _, last in _readers(x) if _wires(last, x)]
+        for x in _data(node):
+            producer = x.op if isinstance(x, Out) else x
+            found += [producer] if _selections(producer) else []
+            if isinstance(x, op.Quantize) and _wires(x, x.x):
+                found += [x] if _selections(x.x.op if isinstance(x.x, Out) else x.x) else []
+        pending += [each for each in dict.fromkeys(found) if each not in web]
+        web.update(found)
+    return web
+
+
+class _Rewiring:
+    def __init__(self, graph: Graph, web: list[Node]) -> None:
+        self.graph, self.web, self.inside = graph, web, set(web)
+        self.sources: list[Node] = []
+        self.wires: dict[Node, list[Wire]] = {}
+        self.slices: dict[tuple[int, int, int], Node] = {}
+        self.most_runs = 0
+
+    def attempt(self) -> bool:
+        changes: list[tuple[Node, list[Node], Node]] = []
+        weights: list[tuple[list[Weight], list[int]]] = []
+        for node in self.web:
+            self._follow(node)
+            for tensor in node.results:
+                readers = _readers(tensor)
+                users = [user for user, last in readers if last not in self.inside]
+                if users:
+                    wires = self.wires[tensor]
+                    order = sorted(range(len(wires)), key=wires.__getitem__)
+                    free = weights_after(tensor, {user for user, _ in readers} - set(users))
+                    if free is not None:
+                        weights.append((free, order))
+                        wires = sorted(wires)
+                    changes.append((tensor, users, self._joined(wires, tensor.type)))
+        made = list(unattached([new for _, _, new in changes]))
+        if self.most_runs > MAX_RUNS or not all(
+            runs(node, self.graph) and permitted(self.web[0], node) for node in made
+        ):
+            return False
+        for tensor, users, new in changes:
+            self.graph.add(new, position=tensor.position, stem=tensor.name or "channels")
+            for user, index in list(tensor.uses):
+                if user in users:
+                    self.graph.set_operand(user, index, new)
+        for each, order in weights:
+            reorder(each, order)
+        self.graph.erase_dead(self.web)
+        return True
+
+    def _follow(self, node: Node) -> None:
+        given = [wire for x in _data(node) for wire in self._wires_of(x)]
+        if isinstance(node, op.Quantize):
+            order = sorted(range(len(given)), key=given.__getitem__)
+            rescaled = node.with_fields(x=self._joined(sorted(given), node.x.type), type=node.type)
+            own = self._wires_of(rescaled)
+            self.wires[node] = [own[i] for i in sorted(range(len(own)), key=order.__getitem__)]
+        else:
+            for result, taken in zip(node.results, _selections(node) or (), strict=True):
+                self.wires[result] = [given[channel] for channel in taken]
+
+    def _wires_of(self, tensor: Node) -> list[Wire]:
+        if tensor not in self.wires:
+            count = channels(tensor)
+            assert isinstance(count, int)
+            self.wires[tensor] = [(len(self.sources), channel) for channel in range(count)]
+            self.sources.append(tensor)
+        return self.wires[tensor]
+
+    def _joined(self, wires: list[Wire], type: Type) -> Node:
+        """A tensor with these channels."""
+        stretches = groupby(enumerate(wires), lambda pair: (pair[1][0], pair[1][1] - pair[0]))
+        spans = [[wire for _, wire in stretch] for _, stretch in stretches]
+        self.most_runs = max(self.most_runs, len(spans))
+        parts = [self._slice(*span[0], len(span)) for span in spans[: MAX_RUNS + 1]]
+        while len(parts) > MAX_JOINED:
+            count = min(MAX_JOINED, len(parts) - MAX_JOINED + 1)
+            parts[:count] = [_concatenated(parts[:count], type)]
+        return parts[0] if len(parts) == 1 else _concatenated(parts, type)
+
+    def _slice(self, number: int, start: int, count: int) -> Node:
+        source = self.sources[number]
+        *leading, whole = source.type.shape or ()
+        if count < whole and (number, start, count) not in self.slices:  # type: ignore[operator]
+            sizes = [size if isinstance(size, int) else -1 for size in leading]
+            begin, type = (
+                i32([0] * len(leading) + [start]),
+                source.type.with_shape([*leading, count]),
+            )
+            self.slices[number, start, count] = op.Slice(
+                source, begin, i32([*sizes, count]), type=type
+            )
+        return self.slices.get((number, start, count), source)
+
+
+def _concatenated(parts: list[Node], like: Type) -> Node:
+    *leading, _ = like.shape or ()
+    count = sum(size for part in parts if isinstance(size := channels(part), int))
+    return op.Concatenation(parts, axis=len(leading), type=like.with_shape([*leading, count]))

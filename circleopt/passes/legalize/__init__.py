@@ -1,0 +1,1 @@
+"""Equivalents for what a target rejects, and partitioning."""

@@ -1,0 +1,30 @@
+"""Operators spelled out in simpler ones, for devices that lack them."""
+
+from __future__ import annotations
+
+from circleopt import nodes as op
+from circleopt.nodes import Act, Const, Node, i32
+from circleopt.rewriting.runner import rewrite
+from circleopt.types import DType
+
+
+@rewrite(op.HardSwish)
+def decompose_hardswish(n: op.HardSwish) -> Node | None:
+    """Spell a float HardSwish out as an Add with ReLU6 and two Muls."""
+    if n.type.dtype is not DType.FLOAT32:
+        return None
+    gate = op.Add(n.x, Const(3.0), fused_activation_function=Act.RELU6)
+    return op.Mul(n.x, op.Mul(gate, Const(1 / 6)))
+
+
+@rewrite(op.Softmax)
+def decompose_softmax(n: op.Softmax) -> Node | None:
+    """Spell a float Softmax out as ReduceMax, Sub, Exp, Sum and Div."""
+    if n.type.dtype is not DType.FLOAT32 or not n.x.type.rank:
+        return None
+    last = i32([n.x.type.rank - 1])
+    lowered: Node = op.Sub(n.x, op.ReduceMax(n.x, last, keep_dims=True))
+    if n.beta != 1:
+        lowered = op.Mul(lowered, Const(n.beta))
+    powers = op.Exp(lowered)
+    return op.Div(powers, op.Sum(powers, last, keep_dims=True))

@@ -1,0 +1,41 @@
+"""Giving each named output a tensor of its own, as a file needs."""
+
+from __future__ import annotations
+
+from circleopt import nodes as op
+from circleopt.builder.movement import reshape
+from circleopt.graph import Graph
+from circleopt.nodes import Const, Node, Output
+from circleopt.shape_infer import typed
+
+
+def crowded_outputs(graph: Graph) -> list[Output]:
+    """The outputs whose value already goes by another public name; a tensor has only one."""
+    names: dict[Node, str] = {node: node.name for node in graph.inputs}
+    return [n for n in graph.outputs if n.name and names.setdefault(n.x, n.name) != n.name]
+
+
+def separate_outputs(graph: Graph) -> None:
+    copies: dict[tuple[Node, str], Node] = {}
+    for output in crowded_outputs(graph):
+        x = output.x
+        if (x, output.name) not in copies:
+            copy = copies[x, output.name] = typed(_copy(x, graph))
+            graph.add(copy, position=output.position, stem=output.name)
+        graph.set_operand(output, 0, copies[x, output.name])
+
+
+def _copy(x: Node, graph: Graph) -> Node:
+    """Another tensor with the value of `x`, that repeats nothing which a second run could merge."""
+    if isinstance(x, Const):
+        return x.with_fields(name=f"{x.name}'")
+    if isinstance(x, op.Reshape):
+        return op.Reshape(x.x, x.shape, new_shape=x.new_shape, type=x.type)
+    view = reshape(x, x.type.shape)
+    target = typed(view.shape if isinstance(view, op.Reshape) and view.shape else op.Shape(x))
+    there = (node for node in graph.nodes if _gives(node) == _gives(target))
+    return op.Reshape(x, next(there, target))
+
+
+def _gives(node: Node) -> tuple[object, ...]:
+    return type(node), node.type, node.operands, node.ints if isinstance(node, Const) else None

@@ -1,0 +1,21 @@
+"""Shape inference and dead code removal, as passes."""
+
+from __future__ import annotations
+
+from circleopt.graph import Graph
+from circleopt.nodes import Node
+from circleopt.rewriting.runner import GraphPass, LocalPass
+from circleopt.shape_infer import infer
+from circleopt.shape_infer.rules import shape_rule
+
+_WITH_RULES = tuple(cls for cls in shape_rule.entries if issubclass(cls, Node))
+
+infer_shapes = LocalPass(
+    "infer_shapes", _WITH_RULES, infer, "Work out each result's dtype and shape."
+)
+
+
+@GraphPass
+def remove_dead_code(graph: Graph) -> bool:
+    """Remove operators and constants that no output needs and that have no effect."""
+    return graph.erase_dead()

@@ -1,0 +1,1 @@
+"""Rewrites that are faster on some devices only."""

@@ -1,0 +1,1 @@
+"""Running passes, and the checks between a rewrite and the graph."""

@@ -1,0 +1,286 @@
+"""Passes, and the runner that takes them to a fixpoint.
+
+Each local pass has a queue of the nodes that it has yet to see, in execution order. A change
+queues only the nodes around it, so going back to the first pass costs what the change did,
+not what the graph does.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any, Protocol, TypeAlias
+
+from circleopt.errors import CircleOptError, InternalError, ShapeError, UsageError
+from circleopt.graph import Graph
+from circleopt.nodes import Node
+from circleopt.rewriting.replace import try_replace
+from circleopt.shape_infer import infer_untyped
+
+Replacement: TypeAlias = Node | Sequence[Node] | None
+
+BASE_BUDGET = 1000
+CHANGES_PER_NODE = 50
+
+
+class Pass(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, graph: Graph) -> bool:
+        """Change the graph or not, and say which."""
+
+
+class LocalPass:
+    """A pass that looks at one node at a time, of the classes in `roots`."""
+
+    def __init__(
+        self,
+        name: str,
+        roots: tuple[type[Node], ...],
+        visit: Callable[[Any], bool],
+        doc: str | None = None,
+    ) -> None:
+        self.name, self.roots, self.visit, self.__doc__ = name, roots, visit, doc
+
+    def run(self, graph: Graph) -> bool:
+        """Apply this pass alone until it finds no more to do; returns whether it found any."""
+        return PhaseRunner(graph).run([self])
+
+    def __repr__(self) -> str:
+        return f"<pass {self.name}>"
+
+
+class Rewrite(LocalPass):
+    """A local pass made of a function that proposes a node's replacement."""
+
+    def __init__(
+        self,
+        name: str,
+        roots: tuple[type[Node], ...],
+        propose: Callable[[Any], Replacement],
+        doc: str | None = None,
+    ) -> None:
+        super().__init__(name, roots, self._apply, doc)
+        self.propose = propose
+
+    def _apply(self, node: Node) -> bool:
+        new = self.propose(node)
+        return new is not None and try_replace(node, new)
+
+    def part(
+        self, name: str, doc: str, *roots: type[Node], when: Callable[[Any], object] | None = None
+    ) -> Rewrite:
+        """This rewrite under another name, for only these classes and nodes that suit `when`."""
+
+        def propose(node: Node) -> Replacement:
+            return self.propose(node) if when is None or when(node) else None
+
+        return Rewrite(name, roots or self.roots, propose, doc)
+
+
+def rewrite(*roots: type[Node]) -> Callable[[Callable[[Any], Replacement]], Rewrite]:
+    """Make a pass of a function that takes a node of these classes and returns its replacement.
+
+    The function returns None to decline, and one node per result for an operator with several.
+    It never rewires, names or types anything.
+    """
+    if not roots or not all(isinstance(root, type) and issubclass(root, Node) for root in roots):
+        raise UsageError("@rewrite needs the node classes to look at, as in @rewrite(Transpose)")
+    return lambda propose: Rewrite(propose.__name__, roots, propose, propose.__doc__)
+
+
+class GraphPass:
+    """A pass made of a function that changes a whole graph and says whether it did."""
+
+    def __init__(self, change: Callable[[Graph], bool]) -> None:
+        self.name, self.__doc__, self._change = change.__name__, change.__doc__, change
+
+    def run(self, graph: Graph) -> bool:
+        if graph.protected:
+            return False
+        infer_untyped(graph)
+        return self._change(graph)
+
+    def __repr__(self) -> str:
+        return f"<pass {self.name}>"
+
+
+class PhaseStrategy(Enum):
+    RESTART = "restart"
+    """After any change, go back to the first pass."""
+    SATURATE = "saturate"
+    """Run whole rounds of all the passes."""
+
+
+class PhaseListener:
+    """Override what you want to hear of."""
+
+    def begin_pass(self, current: Pass, graph: Graph) -> None:
+        """A pass that has work starts on it."""
+
+    def changed(self, current: Pass, node: Node | None) -> None:
+        """One change is made: at `node`, or None for a pass that works on the whole graph."""
+
+    def end_pass(self, current: Pass, graph: Graph, changed: bool) -> None:
+        """The pass has no more work for now."""
+
+
+class PhaseRunner:
+    """Runs passes on a graph until none of them changes it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        strategy: PhaseStrategy = PhaseStrategy.RESTART,
+        listeners: Iterable[PhaseListener] = (),
+    ) -> None:
+        self.graph, self.strategy, self.listeners = graph, strategy, list(listeners)
+
+    def run(self, passes: Iterable[Pass]) -> bool:
+        """Returns whether anything changed."""
+        if self.graph.protected:
+            return False
+        passes = list(passes)
+        if not passes or passes[0].name != "infer_shapes":
+            infer_untyped(self.graph)
+        with self.graph.journal() as journal:
+            return _Phase(self, passes, journal).run()
+
+
+class _Work:
+    """What one pass has yet to look at."""
+
+    def __init__(self, owner: Pass, index: int) -> None:
+        self.owner, self.bit = owner, 1 << index
+        self.local = owner if isinstance(owner, LocalPass) else None
+        self.sweep: list[Node] = []  # the rest of a look at every node, last first
+        self.woken: list[tuple[int, int, Node]] = []  # a heap
+        self.queued: set[Node] = set()
+        self.swept_at = -1  # how many changes had been made when the latest sweep began
+
+    def take(self) -> Node:
+        """The earliest node that waits."""
+        sweep, woken = self.sweep, self.woken
+        if woken and not (sweep and sweep[-1].position < woken[0][0]):
+            node = heappop(woken)[2]
+        else:
+            node = sweep.pop()
+        self.queued.remove(node)
+        return node
+
+
+class _Phase:
+    def __init__(self, runner: PhaseRunner, passes: list[Pass], journal: list[Node]) -> None:
+        self.graph, self.listeners, self.journal = runner.graph, runner.listeners, journal
+        self.restart = runner.strategy is PhaseStrategy.RESTART
+        self.work = [_Work(each, index) for index, each in enumerate(passes)]
+        # Sets of passes, a bit for each.
+        self.whole = sum(work.bit for work in self.work if work.local is None)
+        self.unstarted = self.due = self.whole
+        self.unswept = 0
+        self.interested: dict[type, list[_Work]] = {}
+        self.sweeps: dict[_Work, list[Node]] = {}  # true until the next change
+        self.ticket = count()
+        self.changes = 0
+        self.budget = BASE_BUDGET + CHANGES_PER_NODE * len(self.graph.nodes)
+        self.recent: deque[str] = deque(maxlen=100)
+
+    def run(self) -> bool:
+        # A pattern can reach further than a change wakes nodes, so each pass ends with a sweep.
+        while True:
+            self.unswept = sum(w.bit for w in self.work if w.local and w.swept_at != self.changes)
+            self.due |= self.unswept
+            if not self.due:
+                return self.changes > 0
+            while self.due:
+                for work in [self._earliest()] if self.restart else self.work:
+                    if self.due & work.bit:
+                        self._run_pass(work)
+
+    def _earliest(self) -> _Work:
+        """A pass over the whole graph has its first turn in order; later ones cost, and wait."""
+        local = self.due & ~self.whole
+        ready = local | self.unstarted if local else self.due
+        return self.work[(ready & -ready).bit_length() - 1]
+
+    def _run_pass(self, work: _Work) -> None:
+        before, graph, queued = self.changes, self.graph, work.queued
+        if self.unswept & work.bit:
+            self._begin_sweep(work)
+        for listener in self.listeners:
+            listener.begin_pass(work.owner, graph)
+        if work.local is None:
+            self.unstarted &= ~work.bit
+            self.due &= ~work.bit
+            if self._attempt(work.owner, work.owner.run, graph):
+                self._count(work.owner, None)
+        else:
+            earlier = (work.bit - 1) & ~self.whole if self.restart else 0
+            while queued and not self.due & earlier:
+                node = work.take()
+                if node.graph is graph and self._attempt(work.owner, work.local.visit, node):
+                    self._count(work.owner, node)
+            if not queued:
+                self.due &= ~work.bit
+        for listener in self.listeners:
+            listener.end_pass(work.owner, graph, self.changes > before)
+
+    def _begin_sweep(self, work: _Work) -> None:
+        """Only now that it is the pass's turn, so that it never meets what earlier ones erase."""
+        if work not in self.sweeps:
+            self.sweeps = {each: [] for each in self.work}
+            for node in reversed(self.graph.ordered()):
+                for each in self._interested_in(type(node)):
+                    self.sweeps[each].append(node)
+        work.sweep, work.swept_at = self.sweeps.pop(work), self.changes
+        work.queued.update(work.sweep)
+        self.unswept &= ~work.bit
+
+    def _attempt(self, current: Pass, step: Callable[[Any], bool], subject: Node | Graph) -> bool:
+        try:
+            return step(subject)
+        except Exception as error:
+            placed = isinstance(error, ShapeError) and error.problems[0].op is not None
+            if placed or (
+                isinstance(error, CircleOptError)
+                and not isinstance(error, ShapeError | InternalError)
+            ):
+                raise
+            place = self.graph.problem(subject).place if isinstance(subject, Node) else subject
+            raise InternalError(
+                f"pass {current.name} failed at {place}: {type(error).__name__}: {error}"
+            ) from error
+
+    def _count(self, current: Pass, node: Node | None) -> None:
+        self.changes += 1
+        self.due |= self.whole
+        self.sweeps.clear()
+        self.recent.append(current.name)
+        if self.changes > self.budget:
+            names = ", ".join(dict.fromkeys(self.recent))
+            raise InternalError(
+                f"no fixpoint after {self.changes} changes: {names} keep undoing each other"
+            )
+        self._wake(self.journal)
+        self.journal.clear()
+        for listener in self.listeners:
+            listener.changed(current, node)
+
+    def _wake(self, nodes: Iterable[Node]) -> None:
+        for node in dict.fromkeys(nodes):
+            for work in self._interested_in(type(node)) if node.graph else ():
+                if not self.unswept & work.bit and node not in work.queued:
+                    self.due |= work.bit
+                    work.queued.add(node)
+                    heappush(work.woken, (node.position, next(self.ticket), node))
+
+    def _interested_in(self, cls: type) -> list[_Work]:
+        if (interested := self.interested.get(cls)) is None:
+            interested = self.interested[cls] = [
+                work for work in self.work if work.local and issubclass(cls, work.local.roots)
+            ]
+        return interested

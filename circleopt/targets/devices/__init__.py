@@ -1,1 +1,0 @@
-"""The built-in targets. docs/targets.md names the source of each."""
