@@ -22,3 +22,7 @@ def run_on_litert(content, inputs, xnnpack):
         np.empty(d["shape"], d["dtype"]) if 0 in d["shape"] else interpreter.get_tensor(d["index"])
         for d in interpreter.get_output_details()
     ]
+
+
+def run_all_on_litert(jobs):
+    return [run_on_litert(*job) for job in jobs]

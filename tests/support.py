@@ -15,7 +15,7 @@ from circleopt.cli import main
 from circleopt.files import serialize
 from circleopt.nodes import Const, Input
 from circleopt.verification.child import Child
-from tests.litert import run_on_litert
+from tests.litert import run_all_on_litert, run_on_litert
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = ROOT / "examples" / "tiny.ctxt"
@@ -83,6 +83,11 @@ def run(module, inputs, xnnpack=False):
     """The outputs of a module, or of a TFLite file's bytes."""
     content = module if isinstance(module, bytes) else to_bytes(module, "tflite")
     return child.call(run_on_litert, content, inputs, xnnpack)
+
+
+def run_all(jobs):
+    """The outputs for each (TFLite bytes, inputs, xnnpack), in one call to the child."""
+    return child.call(run_all_on_litert, jobs)
 
 
 def assert_same_values(actual, expected):

@@ -4,7 +4,6 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.nodes import Const, Padding, i32
-from circleopt.types import Quantization, Type
 from tests.support import tensor, weights
 
 
@@ -14,10 +13,6 @@ def f32(values):
 
 def positive(*shape, seed=0):
     return Const(np.abs(weights(*shape, seed=seed).array) + np.float32(0.1))
-
-
-def half(constant):
-    return op.Dequantize(Const(constant.array.astype(np.float16)))
 
 
 def image(*shape, **fields):
@@ -54,17 +49,6 @@ def dense(x, units=4, depth=4, seed=0, padding=None, **options):
 
 def operand_for(layer):
     return image(1, 4, 4, 4, 4) if layer is volume else image()
-
-
-def int8(scale, zero_point=0):
-    return Type("i8", None, Quantization(scale, zero_point))
-
-
-def int8_conv(x, type, **options):
-    """For an `x` of scale 0.1."""
-    taps = np.random.default_rng(0).integers(-127, 128, (4, 3, 3, 4))
-    bias = Const(np.arange(4) * 100, type=Type("i32", None, Quantization(0.1 * 0.002)))
-    return op.Conv2D(x, Const(taps, type=int8(0.002)), bias, type=type, **options)
 
 
 LAYERS = [conv, depthwise, grouped, transposed, volume, dense]

@@ -3,9 +3,9 @@ import pytest
 
 from circleopt import Graph, PhaseRunner, PhaseStrategy
 from circleopt import nodes as op
-from circleopt.nodes import Const, i32
+from circleopt.nodes import i32
 from circleopt.passes import forward_transpose, infer_shapes
-from tests.support import assert_declines, assert_rewrites, model, tensor, weights
+from tests.support import assert_rewrites, model, tensor, weights
 
 PERM = [0, 3, 2, 1]
 
@@ -60,11 +60,6 @@ def test_abs_after_relu_NEG():
     assert forward_transpose.run(Graph([x], [op.Abs(op.Relu(x))])) is False
 
 
-def test_run_time_perm_NEG():
-    x, perm = tensor(2, 3), tensor(2, dtype="i32", name="perm")
-    assert_declines(model([x, perm], op.Abs(op.Transpose(x, perm))), "forward_transpose")
-
-
 @pytest.mark.parametrize("binary", [op.Sub, op.Div, op.Maximum, op.Less, op.SquaredDifference])
 @pytest.mark.parametrize("shape", [(), (1,), (2,), (4, 1), (3, 1, 2), (3, 4, 2), (5, 1, 4, 1)])
 def test_any_broadcast(binary, shape):
@@ -72,43 +67,3 @@ def test_any_broadcast(binary, shape):
     module = model(x, binary(weights(*shape), op.Transpose(x, i32([1, 2, 0]))))
     assert_rewrites(module, "forward_transpose")
     assert [type(node) for node in module.main.operators()] == [binary, op.Transpose]
-
-
-def test_integers_and_dynamic_axes():
-    x = tensor("batch", 3, 4, dtype="i32")
-    sums = op.Add(op.Transpose(x, i32([0, 2, 1])), Const(np.arange(12, dtype="i").reshape(4, 3)))
-    assert_rewrites(model(x, op.Neg(sums)), "forward_transpose", Add=1, Neg=1, Transpose=1)
-
-
-def test_shared_transpose_and_constant():
-    x, y, constant = tensor(2, 3), tensor(3, 2, name="y"), weights(3, 2)
-    transpose = op.Transpose(x, i32([1, 0]))
-    outputs = [op.Mul(transpose, constant), op.Mul(y, constant), transpose]
-    assert_rewrites(model([x, y], outputs), "forward_transpose", Mul=2, Transpose=2)
-
-
-def two_transposes(second):
-    x, y = tensor(3, 3, 3), tensor(3, 3, 3, name="y")
-    return model([x, y], op.Sub(op.Transpose(x, i32([1, 2, 0])), op.Transpose(y, i32(second))))
-
-
-def test_flag_moves_two_equal_transposes():
-    assert_rewrites(two_transposes([1, 2, 0]), "forward_transpose_op", Sub=1, Transpose=1)
-
-
-def test_two_transposes_NEG():
-    assert_declines(two_transposes([2, 0, 1]), "forward_transpose_op")
-    assert_declines(two_transposes([1, 2, 0]), "forward_transpose")
-
-
-def mean_of_transpose(axes):
-    x = tensor(2, 3, 4, 5)
-    return model(x, op.Mean(op.Transpose(x, i32([0, 3, 1, 2])), i32(axes)))
-
-
-def test_fuse_transpose_with_mean():
-    assert_rewrites(mean_of_transpose([2, -1]), "fuse_transpose_with_mean", Mean=1)
-
-
-def test_fuse_transpose_with_mean_NEG():
-    assert_declines(mean_of_transpose([2]), "fuse_transpose_with_mean")

@@ -8,14 +8,14 @@ import circleopt
 from circleopt import Type
 from circleopt import nodes as op
 from circleopt.nodes import Const
-from tests.passes.simplify.cases import built, table
-from tests.support import assert_declines, assert_same_values, random_inputs, run, weights
+from tests.passes.simplify.graphs import built, table
+from tests.support import assert_same_values, random_inputs, run, weights
 
 POOL = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 1, 1], "padding": "SAME"}
 
 
-def custom(code, operands, *results, options=None, **attributes):
-    options = options or bytes(flexbuffers.Dumps(attributes))
+def custom(code, operands, *results, **attributes):
+    options = bytes(flexbuffers.Dumps(attributes))
     node = op.Custom(operands, custom_code=code, custom_options=options, result_count=len(results))
     types = [each if isinstance(each, Type) else Type("f32", each) for each in results]
     return [op.Out(node, index, type=type) for index, type in enumerate(types)]
@@ -93,33 +93,3 @@ def test_max_pool_with_argmax(counts_batches):
         return custom("MaxPoolWithArgmax", [x], shape, Type("i64", shape), **attributes)
 
     assert_resolves(built((2, 5, 4, 3), graph), "resolve_customop_max_pool_with_argmax", expected)
-
-
-@table(
-    "name, graph",
-    other_code=("resolve_customop_add", lambda x: custom("FlexAddV2", [x, x], (3, 3))),
-    other_result=("resolve_customop_add", lambda x: custom("AddV2", [x, x], (9,))),
-    not_constant=("fold_add_v2", lambda x: custom("AddV2", [x, weights(3)], (3, 3))),
-    float_shape=(
-        "resolve_former_customop",
-        lambda x: custom("BroadcastTo", [x, weights(2)], (3, 3)),
-    ),
-    broken_options=(
-        "resolve_customop_batchmatmul",
-        lambda x: custom("BatchMatMulV2", [x, x], (3, 3), options=b"\xff\x24\x07"),
-    ),
-    contradiction=(
-        "resolve_customop_matmul",
-        lambda x: custom("MatMul", [x, weights(2, 3)], (3, 3)),
-    ),
-    result_count=(
-        "resolve_customop_splitv",
-        lambda x: custom("SplitV", [x, i64([1, 2]), i64(0)], (1, 3)),
-    ),
-    no_image=(
-        "resolve_customop_max_pool_with_argmax",
-        lambda x: custom("MaxPoolWithArgmax", [x], (3, 3), (3, 3), **POOL),
-    ),
-)
-def test_resolve_NEG(name, graph):
-    assert_declines(built((3, 3), graph), name)

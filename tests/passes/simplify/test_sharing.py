@@ -1,0 +1,13 @@
+from circleopt import nodes as op
+from circleopt.nodes import Const
+from tests.passes.simplify.graphs import built
+from tests.support import assert_rewrites, weights
+
+
+def test_duplicate_constants_merge():
+    module = built((99,), lambda x: op.Mul(op.Add(x, weights(99)), weights(99)))
+    assert_rewrites(module, "remove_duplicate_const")
+    assert sum(isinstance(node, Const) for node in module.main.nodes) == 1
+
+
+# Every value here lies on each grid, so that even these passes keep the answers.
