@@ -5,17 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.builder.erf import erf
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.types import DType
 
 
 def expanded(n: Node) -> Node | None:
-    """A Circle-only operator in terms of TFLite's, where there are such terms."""
+    """A Circle-only or internal operator in terms of TFLite's, where there are such terms."""
     if n.type.dtype is not DType.FLOAT32 or any(
         x and x.type.dtype is not DType.FLOAT32 for x in n.operands
     ):
         return None
     match n:
+        case op.Erf(x):
+            return erf(x)
         case op.InstanceNorm(x, gamma, beta) if x.type.rank in (3, 4):
             return _instance_norm(n, x, gamma, beta)
         case op.RmsNorm(x, gamma):

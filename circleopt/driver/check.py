@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from circleopt import files, validate
 from circleopt.errors import Problem
 from circleopt.module import Module
+from circleopt.rewriting.internal import without_internal
 
 if TYPE_CHECKING:
     from circleopt.targets import Target
@@ -68,7 +69,7 @@ def check(
 
         # A target's rules are written for well-formed models.
         with suppress(Exception) if faults else nullcontext():
-            rejected = rejections(module, target)
+            rejected = rejections(module := without_internal(module), target)
     refusals = [problem for problem in rejected if not problem.warning]
     return Findings(
         faults,

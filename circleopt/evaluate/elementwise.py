@@ -24,6 +24,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     op.Equal: np.equal, op.NotEqual: np.not_equal, op.Greater: np.greater, op.Less: np.less,
     op.GreaterEqual: np.greater_equal, op.LessEqual: np.less_equal, op.SelectV2: np.where,
     op.Elu: lambda x: np.where(x < 0, np.expm1(x), x),
+    op.Erf: np.vectorize(math.erf, otypes=[float]),
     op.HardSwish: lambda x: x * np.clip(x + 3, 0, 6) / 6,
     op.Logistic: lambda x: 1 / (1 + np.exp(-x)),
     op.Relu: lambda x: np.maximum(x, 0),

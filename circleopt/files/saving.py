@@ -13,6 +13,7 @@ from circleopt.formats.flatbuffer import writer
 from circleopt.formats.flatbuffer.dialect import IDENTIFIERS
 from circleopt.module import Format, Module
 from circleopt.passes.legalize.outputs import crowded_outputs, separate_outputs
+from circleopt.rewriting.internal import without_internal
 from circleopt.shape_infer import infer_untyped
 
 
@@ -46,6 +47,7 @@ def serialize(module: Module, format: Format) -> Iterator[bytes | memoryview]:
     module.gather_graphs()
     for graph in reversed(module.graphs):
         infer_untyped(graph)
+    module = without_internal(module)
     if format != module.format or any(
         crowded_outputs(graph) or any(lowerings(graph, format)) for graph in module.graphs
     ):

@@ -6,6 +6,7 @@ from circleopt.nodes.base import Node as Node
 from circleopt.nodes.base import Out as Out
 from circleopt.nodes.calls import *
 from circleopt.nodes.elementwise import *
+from circleopt.nodes.internal import *
 from circleopt.nodes.leaves import Const as Const
 from circleopt.nodes.leaves import Encoded as Encoded
 from circleopt.nodes.leaves import Input as Input

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.formats.onnx import build as b
+from circleopt.builder import eager as b
 from circleopt.nodes import Const, Node, i32
 
 _REACH = 8
 _MAX_MASK_BYTES = 16 << 20
-_CARRIERS = (
+_PASS_INFINITIES = (
     *(op.Add, op.Sub, op.Movement, op.SelectV2, op.Maximum, op.Minimum, op.Cast, op.Fill),
     *(op.ReduceMax, op.ReduceMin),
 )
@@ -27,7 +27,9 @@ def _sources(x: Node) -> Iterator[Node]:
     level = [x]
     for _ in range(2 * _REACH):
         yield from level
-        operands = (each for node in level if isinstance(node, _CARRIERS) for each in node.operands)
+        operands = (
+            each for node in level if isinstance(node, _PASS_INFINITIES) for each in node.operands
+        )
         level = list(dict.fromkeys(each for each in operands if each and each.type.dtype.is_float))
 
 
@@ -44,7 +46,7 @@ def is_masked(x: Node) -> bool:
 def restored(x: Node, reach: int = _REACH, done: dict[Node, Node] | None = None) -> Node:
     """`x`, infinite wherever a term of the sums that it comes from is."""
     done = {} if done is None else done
-    if x in done or not (reach and isinstance(x, _CARRIERS) and x.type.dtype.is_float):
+    if x in done or not (reach and isinstance(x, _PASS_INFINITIES) and x.type.dtype.is_float):
         return done.get(x, x)
     operands = [each and restored(each, reach - 1, done) for each in x.operands]
     result: Node = x
@@ -64,7 +66,7 @@ def is_attention(x: Node) -> bool:
     return isinstance(x, op.Softmax) and isinstance(x.x, op.Add)
 
 
-def wholly_masked_rows(x: Node) -> list[Node]:
+def fully_masked_rows(x: Node) -> list[Node]:
     """For each mask, where a Softmax should give NaN but does not, its row being nearly -inf."""
     terms = x.operands[0].operands if is_attention(x) and x.operands[0] else ()
     return [

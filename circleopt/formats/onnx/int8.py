@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.formats.onnx.build import derived, make, make_all, number
+from circleopt.analysis.activations import ACTIVATIONS, CLAMPS, SELECTING
+from circleopt.builder.eager import derived, make, make_all, number
 from circleopt.nodes import Act, Const, Node
 from circleopt.types import DType, Quantization, Type
 from circleopt.types.dtype import Array
@@ -13,10 +14,7 @@ from circleopt.types.dtype import Array
 I8, U8 = DType.INT8, DType.UINT8
 _REACH = 12  # the most nodes that one ONNX operator with its activation is lowered to
 
-_COPYING = (
-    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.Padded, op.Tile),
-    *(op.BroadcastTo, op.DepthToSpace, op.SpaceToDepth, op.MaxPool2D, op.ResizeNearestNeighbor),
-)
+_COPYING = (*SELECTING, op.Pad, op.PadV2, op.Tile, op.BroadcastTo, op.MaxPool2D)
 """Each element of the result is one of the operand's, so they commute with rounding."""
 _RESCALING = (
     *(op.Add, op.Sub, op.Mul, op.BatchMatMul, op.Mean, op.Relu, op.Relu6, op.LeakyRelu),
@@ -28,11 +26,7 @@ _FIXED_RESULTS: dict[type, Quantization] = {
     op.Softmax: Quantization(1 / 256, -128),
     op.Tanh: Quantization(1 / 128, 0),
 }
-_ACTIVATIONS: dict[type, Act] = {
-    op.Relu: Act.RELU,
-    op.Relu6: Act.RELU6,
-    op.ReluN1To1: Act.RELU_N1_TO_1,
-}
+_ACTIVATIONS: dict[type, Act] = {ACTIVATIONS[act]: act for act in CLAMPS}
 
 
 def quantized(x: Node, type: Type) -> Node:
@@ -127,11 +121,11 @@ def _computed(x: Node, type: Type, activation: Act, reach: int) -> Node | None:
             return _weighted(x, type, activation)
     if not plain and not isinstance(x, op.Add | op.Sub | op.Mul):
         return None
-    return _unweighted(x, type, activation) or (_ramp(x, type) if plain else None)
+    return _unweighted(x, type, activation) or (_affine(x, type) if plain else None)
 
 
-def _ramp(x: Node, type: Type) -> Node | None:
-    """Arithmetic with numbers, as in HardSigmoid, whose clamps the result's own range does."""
+def _affine(x: Node, type: Type) -> Node | None:
+    """A scale and a shift by scalars, as in HardSigmoid. The result's range must do any clamp."""
     found = _quantization(type)
     step, zero = found.scales[0], found.zero_points[0]
     low, high = (-127.5 - zero) * step, (126.5 - zero) * step
@@ -150,7 +144,7 @@ def _ramp(x: Node, type: Type) -> Node | None:
     given = _quantization(stored.type)
     scaled = Type(I8, None, Quantization(given.scales[0] * factor, given.zero_points))
     ratios = np.array([given.scales[0] * factor, abs(offset) / 127 or step]) / step
-    if not ((ratios > 2**-8) & (ratios < 2**7)).all():  # past which XNNPACK refuses
+    if not ((ratios > 2**-8) & (ratios < 2**7)).all():  # XNNPACK refuses other ratios
         return None
     result = make(op.Mul(stored, _exactly(factor), type=scaled)) if factor != 1 else stored
     return make(op.Add(result, _exactly(offset), type=type)) if offset else _converted(result, type)
@@ -214,7 +208,7 @@ def _unweighted(node: Node, type: Type, activation: Act) -> Node | None:
     if isinstance(node, op.Concatenation):
         sources = [_converted(x, type) for x in sources]
     elif not isinstance(node, _RESCALING):
-        # These kernels dictate their result's scale. Up to twice too coarse, it costs one step.
+        # These kernels fix their result's scale. One up to twice too coarse adds a step of error.
         own = Type(I8, None, _FIXED_RESULTS.get(node.__class__, sources[0].type.quantization))
         if _quantization(own).scales[0] > 2 * _quantization(type).scales[0]:
             return None

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from onnx import GraphProto, ValueInfoProto
 
 from circleopt import nodes as op
+from circleopt.builder.eager import CASTABLE, checked
 from circleopt.errors import ModelError, UsageError, suggestion
-from circleopt.formats.onnx.build import CASTABLE
 from circleopt.formats.onnx.infinities import is_masked, restored
 from circleopt.formats.onnx.order import quoted
 from circleopt.formats.onnx.table import Value
-from circleopt.formats.onnx.tensors import checked, dtype_of, type_name
+from circleopt.formats.onnx.tensors import dtype_of, type_name
 from circleopt.types import Dim, DType, Expr, Type, dim
 
 

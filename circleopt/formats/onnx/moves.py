@@ -9,12 +9,13 @@ from itertools import pairwise, zip_longest
 from typing import TypeAlias
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import axis_of
-from circleopt.analysis.constants import values
-from circleopt.errors import ModelError, printable
-from circleopt.formats.onnx.build import (
+from circleopt.analysis.axes import axis_of, moves_data
+from circleopt.analysis.constants import stored_constant, values
+from circleopt.builder import movement
+from circleopt.builder.eager import (
     I32,
     I64,
+    MAX_SIZE,
     add,
     cast,
     clip,
@@ -30,7 +31,7 @@ from circleopt.formats.onnx.build import (
     select,
     sub,
 )
-from circleopt.formats.onnx.tensors import MAX_SIZE
+from circleopt.errors import ModelError, printable
 from circleopt.nodes import Const, Node, i32
 from circleopt.types import Dim, Shape, Type, dim
 
@@ -51,7 +52,7 @@ def rank(x: Node) -> int:
 
 
 def static(size: Dim) -> int:
-    """A size without which there is no lowering."""
+    """`size` as a number. Raises, with the option that fixes it, if it is dynamic."""
     if isinstance(size, int):
         return size
     if names := dim.symbols(size):
@@ -79,7 +80,7 @@ def elements(vector: Node) -> list[Size]:
 
 
 def _element(x: Node, index: int) -> Node:
-    """An element of a vector, taken from where it came from."""
+    """An element of a vector, read from its source if the vector only collects it."""
     while True:
         match x:
             case op.Pack(parts) if x.type.rank == 1:
@@ -145,29 +146,22 @@ def reshape(x: Node, sizes: Iterable[Size]) -> Node:
     if (stored := stored_constant(x)) and isinstance(target, Const):
         wanted = make(op.Reshape(op.Input(type=x.type), target)).type.static_shape
         if wanted is not None and (type := _reshaped_type(stored, wanted)):
-            return _dequantized_like(x, stored.with_fields(type=type))
+            return _stored_as(x, stored.with_fields(type=type))
     result = make(op.Reshape(source, target))
     after = shape(result)
     if after == x.type.shape and None not in after:
         return x
-    numbers = [size if isinstance(size, int) else -1 for size in after]
-    if numbers.count(-1) <= (0 not in numbers) and numbers != list(values(target) or ()):
-        return make(op.Reshape(source, i32(numbers), type=result.type))
-    return result
+    fixed = movement.reshape(source, after)
+    return make(fixed) if fixed and values(fixed.operands[1] or x) != values(target) else result
 
 
-def stored_constant(x: Node) -> Const | None:
-    """The constant that `x` is, or that it dequantizes."""
-    source = x.x if isinstance(x, op.Dequantize) else x
-    return source if isinstance(source, Const) else None
-
-
-def _dequantized_like(x: Node, stored: Const) -> Node:
+def _stored_as(x: Node, stored: Const) -> Node:
+    """`stored`, behind a Dequantize if `x` is one."""
     return make(op.Dequantize(stored)) if isinstance(x, op.Dequantize) else stored
 
 
 def _reshaped_type(stored: Const, after: tuple[int, ...]) -> Type | None:
-    """None if an axis with a scale for each slice does not survive."""
+    """None if the new shape splits or merges the quantized axis."""
     quantization = stored.type.quantization
     if not (quantization and quantization.per_axis):
         return stored.type.with_shape(after)
@@ -184,13 +178,9 @@ def flatten(x: Node, *cuts: int) -> Node:
     return reshape(x, [product(sizes[a:b]) for a, b in pairwise(bounds)])
 
 
-def _is_reshapable(x: Node) -> bool:
-    return sum(not isinstance(size, int) for size in shape(x)) <= 1
-
-
 def unsqueeze(x: Node, axes: Sequence[int]) -> Node:
     places = sorted(axis_of(axis, rank(x) + len(axes)) for axis in axes)
-    if not _is_reshapable(x):
+    if movement.reshape_sizes(shape(x)) is None:
         return reduce(lambda x, axis: make(op.ExpandDims(x, i32(axis))), places, x)
     sizes = sizes_of(x)
     for axis in places:
@@ -200,7 +190,9 @@ def unsqueeze(x: Node, axes: Sequence[int]) -> Node:
 
 def squeeze(x: Node, axes: Sequence[int]) -> Node:
     places = sorted({axis_of(axis, rank(x)) for axis in axes})
-    if places and (not _is_reshapable(x) or any(shape(x)[axis] != 1 for axis in places)):
+    if places and (
+        movement.reshape_sizes(shape(x)) is None or any(shape(x)[axis] != 1 for axis in places)
+    ):
         return make(op.Squeeze(x, squeeze_dims=places))
     return reshape(x, [size for axis, size in enumerate(sizes_of(x)) if axis not in places])
 
@@ -214,15 +206,13 @@ def transpose(x: Node, perm: Iterable[int]) -> Node:
     order = [axis_of(axis, rank(x)) for axis in perm]
     if sorted(order) != list(range(rank(x))):
         raise ModelError(f"perm {order} does not reorder {rank(x)} axes")
-    if order == sorted(order):
-        return x
-    if stored := stored_constant(x):
-        type, wide = stored.type.permuted(order), [i for i in order if stored.shape[i] != 1]
-        if wide == sorted(wide):
-            return _dequantized_like(x, stored.with_fields(type=type))
-        moved = derived(stored, type, tuple(order), lambda: stored.array.transpose(order))
-        return _dequantized_like(x, moved)
-    return make(op.Transpose(x, i32(order)))
+    if (stored := stored_constant(x)) and moves_data(stored.shape, order):
+        type = stored.type.permuted(order)
+        return _stored_as(
+            x, derived(stored, type, tuple(order), lambda: stored.array.transpose(order))
+        )
+    result = movement.transpose(x, order)
+    return result if result is x or stored else make(result)
 
 
 def move_axis(x: Node, source: int, destination: int) -> Node:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
+from circleopt.builder.eager import F32, I32, OTHER_FLOATS, cast
 from circleopt.errors import ModelError, printable
-from circleopt.formats.onnx import contrib, lowerings  # noqa: F401
-from circleopt.formats.onnx.build import F32, I32, OTHER_FLOATS, cast, nominally
+from circleopt.formats.onnx import contrib, operators  # noqa: F401
 from circleopt.formats.onnx.order import all_nodes, label, needed, quoted
 from circleopt.formats.onnx.table import (
     LOWERINGS,
@@ -23,7 +23,7 @@ from circleopt.formats.onnx.table import (
     plain_value,
 )
 from circleopt.formats.onnx.tensors import ELEMENT_TYPES, Store, type_name
-from circleopt.nodes import Node
+from circleopt.nodes import Cast, Node
 from circleopt.types import DType
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
 
 
 class Abandoned(Exception):
-    """A graph could not be lowered, for reasons that are on record already."""
+    """A graph could not be lowered. The reasons are in `Conversion.failures`."""
 
 
 class Conversion:
@@ -51,6 +51,23 @@ class Conversion:
         self.names: dict[Node, str] = {}
         self.failures: list[Failure] = []
         self.narrows_float64 = False
+        self._unrounded: dict[Node, Node] = {}
+
+    def declared_as(self, x: Node, dtype: DType) -> Node:
+        """A float32 result under the float type that ONNX gives it."""
+        if isinstance(result := cast(x, dtype), Cast):
+            self._unrounded[result] = x
+        return result
+
+    def as_float32(self, x: Node) -> Node:
+        """A result of `declared_as` is read as it was computed, without rounding."""
+        return self._unrounded.get(x) or cast(x, F32)
+
+    def plain(self, x: Node, keep_quantized: bool) -> Node:
+        """An input as most lowerings take it: floats as float32, integers without a scale."""
+        if x.type.quantization and not keep_quantized:
+            return cast(cast(x, I32), x.type.dtype)
+        return self.as_float32(x) if x.type.dtype in OTHER_FLOATS else x
 
     def function(self, node: NodeProto) -> FunctionProto | None:
         found = self.functions.get((node.domain, node.op_type, node.overload))
@@ -125,7 +142,7 @@ class Scope(NamedTuple):
         self.conversion.failures.append(Failure(op_type, reason, self.prefix + label(node)))
 
     def _survey(self, root: NodeProto) -> None:
-        """Of a node whose inputs are lost, all that can be told is whether it has a lowering."""
+        """Report missing lowerings: nothing else can be checked once a node's inputs failed."""
         for node in all_nodes([root]):
             if function := self.conversion.function(node):
                 inner = self._replace(opsets={**self.opsets, **opsets_of(function)})
@@ -157,13 +174,14 @@ class Scope(NamedTuple):
         settings = {name: plain_value(a) for name, a in {**found.defaults, **attributes}.items()}
         if node.op_type not in TAKE_ANY_TYPE:
             self.conversion.narrows_float64 |= DType.FLOAT64 in dtypes.values()
-            inputs = [_plain(x, node.op_type) if isinstance(x, Node) else x for x in inputs]
+            keep = node.op_type in TAKE_QUANTIZED
+            inputs = [self.conversion.plain(x, keep) if isinstance(x, Node) else x for x in inputs]
         made = LOWERINGS[node.op_type](Call(node, found, inputs, settings, wanted, self))
         results = made if isinstance(made, list) else [made]
         for index, result in enumerate(results):
             dtype = dtypes.get(found.outputs[min(index, len(found.outputs) - 1)].type_str)
             if dtype in OTHER_FLOATS and isinstance(result, Node) and result.type.dtype is F32:
-                results[index] = nominally(result, dtype)
+                results[index] = self.conversion.declared_as(result, dtype)
         return results
 
     def _call(
@@ -210,12 +228,6 @@ class Scope(NamedTuple):
 
 def _is_lowered(node: NodeProto, found: Definition) -> bool:
     return not _domain(node.domain) and node.op_type in LOWERINGS and found.version <= NEWEST_OPSET
-
-
-def _plain(x: Node, op_type: str) -> Node:
-    if x.type.quantization and op_type not in TAKE_QUANTIZED:
-        return cast(cast(x, I32), x.type.dtype)
-    return cast(x, F32) if x.type.dtype in OTHER_FLOATS else x
 
 
 def _check_attributes(found: Definition, attributes: Mapping[str, AttributeProto]) -> None:

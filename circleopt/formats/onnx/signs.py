@@ -5,29 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from circleopt import nodes as op
+from circleopt.analysis.activations import SELECTING
 from circleopt.nodes import Const, Node
 from circleopt.types import Dim, DType, dim
 
 _REACH = 10
-_KEEP_SIGNS = (
-    *(op.View, op.Slice, op.StridedSlice, op.BroadcastTo, op.Transpose, op.Tile, op.Gather),
-    *(op.Cumsum, op.Sum),
-)
+_KEEP_SIGNS = (*SELECTING, op.BroadcastTo, op.Tile, op.Cumsum, op.Sum)
 
 
-def stays_natural(size: Dim) -> bool:
+def is_non_negative(size: Dim) -> bool:
     """Whether an expression of axes is 0 or more, whatever their sizes."""
     lowest = dim.substitute(size, dict.fromkeys(dim.symbols(size), 0))
-    return only_grows(size) and isinstance(lowest, int) and lowest >= 0
+    return is_monotonic(size) and isinstance(lowest, int) and lowest >= 0
 
 
-def only_grows(size: Dim) -> bool:
+def is_monotonic(size: Dim) -> bool:
     """Whether an expression of axes never gets smaller as they get longer."""
     return size is not None and all(
         coefficient > 0
         and all(
             isinstance(atom, str)
-            or (isinstance(atom.denominator, int) and stays_natural(atom.numerator))
+            or (isinstance(atom.denominator, int) and is_non_negative(atom.numerator))
             for atom in monomial
         )
         for monomial, coefficient in dim.terms_of(size).items()
@@ -36,8 +34,8 @@ def only_grows(size: Dim) -> bool:
 
 
 def never_negative(x: Node, reach: int = _REACH) -> bool:
-    """Told from how `x` is made."""
-    if x.content and all(map(stays_natural, x.content)):
+    """Whether the operators that compute `x` show that it is 0 or more."""
+    if x.content and all(map(is_non_negative, x.content)):
         return True
     sources: Sequence[Node]
     match x:
@@ -60,7 +58,7 @@ def never_negative(x: Node, reach: int = _REACH) -> bool:
         case op.FloorMod(_, source):
             sources = [source]
         case _ if isinstance(x, _KEEP_SIGNS):
-            sources = [x.x]
+            sources = [vars(x)["x"]]
         case _:
             return False
     return reach > 0 and all(never_negative(source, reach - 1) for source in dict.fromkeys(sources))

@@ -8,13 +8,12 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
+from circleopt.builder.eager import Weights, checked
 from circleopt.errors import ModelError, printable
 from circleopt.nodes import Const
-from circleopt.types import Blob, DType, Type
+from circleopt.types import DType, Type
 from circleopt.types.blob import map_file
-from circleopt.types.limits import MAX_RANK, MAX_TENSOR_BYTES
 
-MAX_SIZE = (1 << 31) - 1  # of one axis, which a flatbuffer stores as an int32
 _MAX_DENSIFIED_BYTES = 1 << 30
 
 _RENAMED = {
@@ -41,16 +40,6 @@ def dtype_of(element_type: int) -> DType:
     return _DTYPES[element_type]
 
 
-def checked(type: Type) -> Type:
-    """`type`, if a file can hold such a tensor."""
-    if (type.rank or 0) > MAX_RANK:
-        raise ModelError(f"rank {type.rank} is past the limit of {MAX_RANK}")
-    sizes = [size for size in type.shape or () if isinstance(size, int)]
-    if not all(0 <= size <= MAX_SIZE for size in sizes) or type.byte_count() > MAX_TENSOR_BYTES:
-        raise ModelError(f"a tensor cannot have the size {type}")
-    return type
-
-
 class Store:
     """Makes constants of a model's tensors. Each external file is mapped once."""
 
@@ -73,10 +62,10 @@ class Store:
         elif tensor.HasField("raw_data"):
             data = memoryview(tensor.raw_data)
         else:
-            return Const(numpy_helper.to_array(tensor).astype(type.dtype.numpy), type=type)
+            data = type.dtype.pack(numpy_helper.to_array(tensor).astype(type.dtype.numpy))
         if len(data) != type.byte_count():
             raise ModelError(f"it has {len(data)} bytes, but {type} needs {type.byte_count()}")
-        return Const(Blob(data), type=type)
+        return Const(Weights(data), type=type)
 
     def _densified(self, tensor: SparseTensorProto) -> Const:
         type = _stored_type(tensor.values.data_type, tensor.dims)

@@ -19,6 +19,7 @@ from circleopt.formats.text.spelling import Speller, quoted, word
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
 from circleopt.nodes import Const, Input, Multiple, Node, Out, Output, Variable
+from circleopt.rewriting.internal import graph_without_internal, without_internal
 from circleopt.shape_infer import infer_untyped
 from circleopt.targets.versions import required_version
 from circleopt.types import Blob, DType
@@ -29,9 +30,12 @@ _LINE_WIDTH = 100
 
 class Printer:
     def __init__(self, subject: Module | Graph, elide: bool) -> None:
-        self.module = subject if isinstance(subject, Module) else None
         if isinstance(subject, Module):
             subject.gather_graphs()
+            subject = without_internal(subject)
+        else:
+            subject = graph_without_internal(subject)
+        self.module = subject if isinstance(subject, Module) else None
         self.graphs = subject.graphs if isinstance(subject, Module) else reachable_graphs([subject])
         self.elide, self.speller = elide, Speller(elide)
         for graph in reversed(self.graphs):

@@ -67,7 +67,7 @@ def fuse_hardswish(n: op.Mul | op.Div) -> Node | None:
 
 def _erf_operand(n: Node) -> Node | None:
     match n:
-        case op.Out(op.Custom(custom_code="Erf" | "FlexErf", operands=[Node() as x])):
+        case op.Erf(x) | op.Out(op.Custom(custom_code="Erf" | "FlexErf", operands=[Node() as x])):
             return x
     return None
 
@@ -119,9 +119,14 @@ def fuse_gelu(n: op.Mul | op.Div) -> Node | None:
             inner, wanted = operand, np.array([0, math.sqrt(0.5)])
         else:
             continue
-        if is_bare(inner) and close(polynomial(inner, x), wanted.tolist()):
-            gelu = op.Gelu(x, approximate=len(wanted) > 2)
-            return with_activation_of(n, _times(gelu, 2 * height * factor))
+        found = polynomial(inner, x) if is_bare(inner) else None
+        # The gate may be computed from x / 2, which the product reads too.
+        unscaled = beside_number(x) if isinstance(x, op.Mul) and is_bare(x) else None
+        for source, scale in filter(None, [(x, 1.0), unscaled]):
+            scaled = found and [c * scale**power for power, c in enumerate(found)]
+            if source.type == n.type and close(scaled, wanted.tolist()):
+                gelu = op.Gelu(source, approximate=len(wanted) > 2)
+                return with_activation_of(n, _times(gelu, 2 * height * factor * scale))
     return None
 
 

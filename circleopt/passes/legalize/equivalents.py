@@ -41,7 +41,7 @@ _GELU_SATURATES = 5.5
 
 def equivalents(n: Node) -> Ways:
     with suppress(Inexpressible):
-        if n.circle_only and (lowered := expanded(n)):
+        if (n.circle_only or isinstance(n, op.Internal)) and (lowered := expanded(n)):
             yield lowered
         elif ways := _ways.find(type(n)):
             yield from ways(n)

@@ -1,8 +1,11 @@
 """What the onnx package's cases miss: old opsets, dynamic axes, extremes and exporters' idioms."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
+import circleopt
 from circleopt.errors import CircleOptWarning
 from tests.formats.onnx.support import (
     assert_matches,
@@ -181,6 +184,8 @@ GATE = "e = Erf(z) g = Add(e, unit)"
         (f"z = Div(x, root) {GATE} p = Mul(x, g) y = Mul(p, half)", True),
         (f"z = Mul(x, inverse) {GATE} h = Mul(half, x) y = Mul(h, g)", True),
         (f"z = Div(x, root) {GATE} h = Mul(g, half) y = Mul(h, x)", True),
+        ("z = Div(x, root) e = Erf(z) h = Mul(half, e) g = Add(h, half) y = Mul(x, g)", True),
+        (f"h = Mul(x, half) z = Mul(h, root) {GATE} y = Mul(h, g)", True),
         (f"z = Mul(x, root) {GATE} p = Mul(x, g) y = Mul(p, half)", False),
         (f"z = Div(x, root) {GATE} n = Neg(x) p = Mul(n, g) y = Mul(p, half)", False),
     ],
@@ -190,6 +195,26 @@ def test_gelu_that_is_spelled_out_with_erf(body, is_gelu):
     constants = {name: np.float32(value) for name, value in numbers.items()}
     module = assert_matches(model_of(f"(float[9] x) => (float[9] y) {{ {body} }}", 11, **constants))
     assert (op_counts(module) == {"Gelu": 1}) == is_gelu
+
+
+def test_a_left_over_erf_reaches_no_file_and_no_target():
+    module = load(one_node("Erf", [4]))
+    for text in circleopt.to_text(module), circleopt.to_text(module.main):
+        assert sum(op_counts(circleopt.parse(text)).values()) == 11
+    assert circleopt.check(module, target="tflite-micro").ok
+    assert op_counts(module) == {"Erf": 1} and module.main.module is module
+    circleopt.optimize(module, target="tflite-micro")
+    assert "Erf" not in op_counts(module)
+
+
+def test_threads_import_at_once():
+    model = model_of("""(float16[n,4] x) => (float16[] y) {
+        s = Shape(x)  two = Constant<value_ints=[1,2]>()  t = Mul(s, two)
+        e = Erf(x)  c = Concat<axis=1>(e, x)  y = Reshape(c, t)
+    }""")
+    with ThreadPoolExecutor(4) as pool:
+        texts = set(pool.map(lambda _: circleopt.to_text(load(model)), range(16)))
+    assert len(texts) == 1
 
 
 @pytest.mark.parametrize("mask", ["Where(keep, nought, lowest)", "Identity(given)", "Add(c, c)"])

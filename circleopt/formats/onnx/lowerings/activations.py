@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.formats.onnx import build as b
-from circleopt.formats.onnx.build import F32, add, div, make, mul, number, select
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, add, make, mul, number, select
 from circleopt.formats.onnx.moves import rank, reshape
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node
 
-_erf_arguments: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
 _LARGEST = float(np.finfo(np.float32).max)
 _CLAMPS = {(0, None): op.Relu, (0, 6): op.Relu6, (-1, 1): op.ReluN1To1}
 _NATIVE = {"HardSwish": op.HardSwish, "Sigmoid": op.Logistic, "Tanh": op.Tanh}
@@ -80,42 +76,3 @@ def softplus(n: Call) -> Node:
 @lowers("Gelu")
 def gelu(n: Call) -> Node:
     return make(op.Gelu(n.x, approximate=n.choice("approximate", "none", "tanh") == "tanh"))
-
-
-@lowers("Erf")
-def erf(n: Call) -> Node:
-    """The only kernel with an erf in it is GELU's; near zero, where that cancels, a series."""
-    x = b.cast(n.x, F32)
-    scaled = mul(b.clip(x, -6, 6), math.sqrt(2))
-    far = div(add(make(op.Gelu(scaled)), make(op.Gelu(b.neg(scaled)))), scaled)
-    square = mul(x, x)
-    series = b.polynomial(square, -1 / 42, 1 / 10, -1 / 3, 1)
-    result = select(b.less(square, 0.04), mul(mul(x, 2 / math.sqrt(math.pi)), series), far)
-    _erf_arguments[result] = x
-    return b.cast(result, n.x.type.dtype)
-
-
-def gelu_in(left: Node, right: Node) -> Node | None:
-    """The product as a Gelu, if it completes x * (1 + erf(x / √2)) / 2, as before opset 20."""
-    (x, factor), (gate, gate_factor) = _scaled(left), _scaled(right)
-    if isinstance(x, op.Gelu) and right.type.rank == 0 and number(right) == 1 / factor:
-        return x
-    if not isinstance(gate, op.Add):
-        return None
-    error, one = (gate.x, gate.y) if gate.x in _erf_arguments else (gate.y, gate.x)
-    if error not in _erf_arguments or number(one) != 1 or one.type.rank:
-        return None
-    argument, scale = _scaled(_erf_arguments[error])
-    if not math.isclose(scale, math.sqrt(0.5), rel_tol=1e-6) or argument not in (x, left):
-        return None
-    return mul(make(op.Gelu(argument)), 2 * gate_factor * (1 if argument is left else factor))
-
-
-def _scaled(x: Node) -> tuple[Node, float]:
-    """`x` as another value times a number."""
-    if isinstance(x, op.Mul | op.Div):
-        if x.y.type.rank == 0 and (factor := number(x.y)):
-            return x.x, factor if isinstance(x, op.Mul) else 1 / factor
-        if isinstance(x, op.Mul) and x.x.type.rank == 0 and (factor := number(x.x)):
-            return x.y, factor
-    return x, 1

@@ -6,25 +6,21 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import reduce
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import values
+from circleopt.builder import eager as b
+from circleopt.builder.eager import BOOL, F32, I32, I64, add, cast, div, make, mul, select, sub
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import BOOL, F32, I32, I64, add, cast, div, make, mul, select, sub
-from circleopt.formats.onnx.infinities import is_attention, restored, wholly_masked_rows
-from circleopt.formats.onnx.lowerings.activations import gelu_in
-from circleopt.formats.onnx.signs import never_negative, only_grows
+from circleopt.formats.onnx.infinities import fully_masked_rows, is_attention, restored
+from circleopt.formats.onnx.signs import is_monotonic, never_negative
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Const, Node, i32
 from circleopt.types import Dim, DType, dim
-
-_nan_tests: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
 
 atan2, xor, not_equal = b.binary(op.Atan2), b.binary(op.BitwiseXor), b.binary(op.NotEqual)
 sin, cos = b.unary(op.Sin), b.unary(op.Cos)
@@ -37,7 +33,7 @@ def expm1(x: Node) -> Node:
 
 def log1p(x: Node) -> Node:
     series = b.polynomial(x, -1 / 4, 1 / 3, -1 / 2, 1, 0)
-    # The maximum keeps an infinity that the sum loses.
+    # Add turns an infinity into the largest float; the Maximum restores it.
     return select(b.less(b.absolute(x), 0.03), series, b.log(b.maximum(add(x, 1), x)))
 
 
@@ -47,7 +43,7 @@ def _sign(x: Node) -> Node:
     return b.minimum(x, 1) if x.type.dtype.name.startswith("U") else b.clip(x, -1, 1)
 
 
-def _cosine_of_arc(x: Node) -> Node:
+def _sqrt_one_minus_square(x: Node) -> Node:
     return b.sqrt(mul(sub(1, x), add(x, 1)))
 
 
@@ -70,17 +66,18 @@ def _complement(x: Node) -> Node:
     return cast(sub(-1, cast(x, I64 if x.type.dtype.bits > 16 else I32)), x.type.dtype)
 
 
-def _is_nan(x: Node) -> Node:
-    result = reduce(b.either, wholly_masked_rows(x), not_equal(x, x))
-    _nan_tests[result] = x
-    return result
+def _is_nan_test(condition: Node, x: Node, masks: int) -> bool:
+    """Whether `condition` is what IsNaN makes of an `x` with so many masks."""
+    if masks:
+        return isinstance(condition, op.LogicalOr) and _is_nan_test(condition.x, x, masks - 1)
+    return isinstance(condition, op.NotEqual) and condition.x is condition.y is x
 
 
 _UNARY: dict[str, Callable[[Node], Node]] = {
     "Abs": b.absolute,
-    "Acos": lambda x: atan2(_cosine_of_arc(x), x),
+    "Acos": lambda x: atan2(_sqrt_one_minus_square(x), x),
     "Acosh": lambda x: log1p(add(sub(x, 1), mul(b.sqrt(sub(x, 1)), b.sqrt(add(x, 1))))),
-    "Asin": lambda x: atan2(x, _cosine_of_arc(x)),
+    "Asin": lambda x: atan2(x, _sqrt_one_minus_square(x)),
     "Asinh": _asinh,
     "Atan": lambda x: atan2(x, b.clip(x, 1, 1)),  # the kernel does not broadcast
     "Atanh": lambda x: mul(sub(log1p(x), log1p(b.neg(x))), 0.5),
@@ -88,10 +85,11 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "Ceil": b.ceil,
     "Cos": cos,
     "Cosh": lambda x: add(_half_exp(x), _half_exp(b.neg(x))),
+    "Erf": lambda x: cast(make(op.Erf(cast(x, F32))), x.type.dtype),
     "Exp": b.exp,
     "Expm1": expm1,
     "Floor": b.floor,
-    "IsNaN": _is_nan,
+    "IsNaN": lambda x: reduce(b.either, fully_masked_rows(x), not_equal(x, x)),
     "Log": b.log,
     "Log1p": log1p,
     "Neg": b.neg,
@@ -189,7 +187,7 @@ _BINARY: dict[str, Callable[[Node, Node], Node]] = {
     "LessOrEqual": b.binary(op.LessEqual),
     "Max": b.maximum,
     "Min": b.minimum,
-    "Mul": lambda x, y: gelu_in(x, y) or gelu_in(y, x) or mul(x, y),
+    "Mul": mul,
     "Or": b.either,
     "Sub": sub,
     "Sum": add,
@@ -206,7 +204,7 @@ def binary(n: Call) -> Node:
 def divide(n: Call) -> Node:
     """PyTorch writes `(length - 3) // 2` as a Div, but inference can only follow a FloorDiv."""
     floors = any("target=operator.floordiv]" in entry.value for entry in n.node.metadata_props)
-    if floors and all(map(only_grows, n.x.content or [None])) and (b.number(n.y) or 0) > 0:
+    if floors and all(map(is_monotonic, n.x.content or [None])) and (b.number(n.y) or 0) > 0:
         return b.floor_div(n.x, n.y)
     return quotient(n.x, n.y)
 
@@ -260,15 +258,11 @@ def is_inf(n: Call) -> Node:
 @lowers("Where")
 def where(n: Call) -> Node:
     condition, x, y = n.inputs
-    if (
-        _nan_tests.get(condition) is y
-        and is_attention(y)
-        and b.number(x) == 0
-        and m.rank(x) <= m.rank(y)
-    ):
-        # PyTorch's guard against rows that a mask hides wholly, at a fraction of the cost.
-        factors = [select(rows, 0, b.constant(1, F32)) for rows in wholly_masked_rows(y)]
-        return reduce(mul, factors, y)
+    if is_attention(y) and b.number(x) == 0 and m.rank(x) <= m.rank(y):
+        hidden = fully_masked_rows(y)
+        if _is_nan_test(condition, y, len(hidden)):
+            # PyTorch's guard for fully masked rows, computed from the masks alone.
+            return reduce(mul, [select(rows, 0, b.constant(1, F32)) for rows in hidden], y)
     result = select(condition, x, y)
     if isinstance(condition, Const) and not isinstance(result, Const):
         shape = result.type.shape
@@ -287,5 +281,5 @@ def cast_to(n: Call) -> Node:
     ends = {x.type.dtype, dtype}
     if len(ends) > 1 and not ends.isdisjoint(b.OTHER_FLOATS):
         n.scope.conversion.narrows_float64 |= DType.FLOAT64 in ends and F32 not in ends
-        x = cast(x, F32)
+        x = n.scope.conversion.as_float32(x)
     return cast(x, dtype)

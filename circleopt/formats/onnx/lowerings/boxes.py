@@ -7,10 +7,10 @@ import itertools
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, I64, cast, make, make_all
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I64, cast, make, make_all
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
@@ -20,7 +20,7 @@ _FAR = 1 << 23
 
 
 def _corners(boxes: Node, count: m.Size, centred: bool) -> Node:
-    """The kernel picks an empty box again and again, so each gets a square of its own, far away."""
+    """Boxes as corners. The kernel repeats an empty box, so each becomes a distant unit square."""
     first, second = make_all(op.Split(i32(2), boxes, num_splits=2))
     if centred:
         first, second = b.sub(first, reach := b.mul(second, 0.5)), b.add(first, reach)

@@ -8,10 +8,11 @@ from typing import TypeAlias
 from onnx import GraphProto
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import stored_constant
+from circleopt.builder import eager as b
+from circleopt.builder.eager import BOOL, I64, make, make_all, number
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import BOOL, I64, make, make_all, number
 from circleopt.formats.onnx.order import captured
 from circleopt.formats.onnx.table import Call, Value, lowers
 from circleopt.graph import Graph
@@ -36,7 +37,7 @@ def _subgraph(
     own: list[Node] = [op.Input(name=f"{name}_in{i}", type=type) for i, type in enumerate(types)]
     inner: list[Node] = []
     for index, x in enumerate(outer):
-        if stored := m.stored_constant(x):
+        if stored := stored_constant(x):
             copy = Const(stored.data, type=stored.type, name=stored.name)
             inner.append(copy if stored is x else make(op.Dequantize(copy)))
         else:
@@ -51,7 +52,7 @@ def _subgraph(
 
 
 def _passed(outer: Sequence[Node]) -> list[Node]:
-    return [x for x in outer if not m.stored_constant(x)]
+    return [x for x in outer if not stored_constant(x)]
 
 
 def _common(first: Type, second: Type) -> Type:
@@ -72,20 +73,20 @@ def _results(call: op.Multiple, types: Sequence[Type]) -> list[Node]:
 
 
 def repeat(
-    name: str, state: list[Node], fixed: list[Node], goes_on: Step, step: Step
+    name: str, state: list[Node], fixed: list[Node], condition: Step, step: Step
 ) -> list[Node]:
-    """The state once `goes_on` says no."""
+    """A While loop: the state once `condition` is false."""
     types = [x.type for x in state]
     body = _subgraph(f"{name}_body", types, fixed, step, carries=True)
     if list(body.type.outputs[: len(types)]) != types:
-        return _repeat_resizing(name, state, fixed, goes_on, step)
-    return _while(name, state, types, fixed, goes_on, body)
+        return _repeat_resizing(name, state, fixed, condition, step)
+    return _while(name, state, types, fixed, condition, body)
 
 
 def _repeat_resizing(
-    name: str, state: list[Node], fixed: list[Node], goes_on: Step, step: Step
+    name: str, state: list[Node], fixed: list[Node], condition: Step, step: Step
 ) -> list[Node]:
-    """LiteRT overlooks that a state grows from 0 to 1, unless another changes its size as well."""
+    """LiteRT misses that a state grows from size 0 to 1, so add a dummy state that shrinks."""
 
     def shrinking(state: list[Node], fixed: list[Node]) -> list[Node]:
         return [*step(state[:-1], fixed), make(op.Slice(state[-1], op.i32([0]), op.i32([1])))]
@@ -95,20 +96,20 @@ def _repeat_resizing(
     while True:
         body = _subgraph(f"{name}_body", types, fixed, shrinking, carries=True)
         if types == (widened := list(map(_common, types, body.type.outputs))):
-            return _while(name, state, types, fixed, goes_on, body)[:-1]
+            return _while(name, state, types, fixed, condition, body)[:-1]
         types = widened
 
 
 def _while(
-    name: str, state: list[Node], types: list[Type], fixed: list[Node], goes_on: Step, body: Graph
+    name: str, state: list[Node], types: list[Type], fixed: list[Node], condition: Step, body: Graph
 ) -> list[Node]:
-    condition = _subgraph(f"{name}_condition", types, fixed, goes_on)
+    test = _subgraph(f"{name}_condition", types, fixed, condition)
     return _results(
-        op.While([*state, *_passed(fixed)], cond_subgraph=condition, body_subgraph=body), types
+        op.While([*state, *_passed(fixed)], cond_subgraph=test, body_subgraph=body), types
     )
 
 
-def _surroundings(n: Call, *graphs: GraphProto) -> tuple[list[str], list[Node]]:
+def _captures(n: Call, *graphs: GraphProto) -> tuple[list[str], list[Node]]:
     names = list(dict.fromkeys(name for graph in graphs for name in captured(graph)))
     return names, _tensors([n.scope.values[name] for name in names])
 
@@ -125,7 +126,7 @@ def _lowered(
 def if_(n: Call) -> list[Value] | list[Node]:
     if (taken := number(n.x)) is not None:
         return n.scope.graph(n["then_branch" if taken else "else_branch"], {})
-    names, outer = _surroundings(n, n["then_branch"], n["else_branch"])
+    names, outer = _captures(n, n["then_branch"], n["else_branch"])
 
     def branch(name: str) -> Graph:
         return _subgraph(name, [], outer, lambda _, inner: _lowered(n, n[name], names, inner, []))
@@ -135,10 +136,10 @@ def if_(n: Call) -> list[Value] | list[Node]:
     return _results(op.If(n.x, _passed(outer), then_subgraph=then, else_subgraph=otherwise), types)
 
 
-def _collecting(
-    name: str, state: list[Node], fixed: list[Node], goes_on: Step, step: Step
+def _repeat_stacking(
+    name: str, state: list[Node], fixed: list[Node], condition: Step, step: Step
 ) -> list[Node]:
-    """As `repeat`, but what `step` gives beyond the state is stacked, turn after turn."""
+    """As `repeat`, but what `step` gives beyond the state is stacked, over the iterations."""
     count = len(state)
     trial = _subgraph(name, [x.type for x in state], fixed, step)
     stacks = [
@@ -152,16 +153,16 @@ def _collecting(
         grown = [make(op.Concatenation([stack, m.unsqueeze(x, [0])])) for stack, x in pairs]
         return [*results[:count], *grown]
 
-    return repeat(name, [*state, *stacks], fixed, goes_on, stacking)
+    return repeat(name, [*state, *stacks], fixed, condition, stacking)
 
 
 @lowers("Loop", any_type=True)
 def loop(n: Call) -> list[Node]:
     limit = m.reshape(n.operand("M") or b.constant((1 << 63) - 1, I64), [])
     given = n.operand("cond")
-    names, outer = _surroundings(n, n["body"])
+    names, outer = _captures(n, n["body"])
 
-    def goes_on(state: list[Node], fixed: list[Node]) -> list[Node]:
+    def condition(state: list[Node], fixed: list[Node]) -> list[Node]:
         within = b.less(state[0], fixed[0])
         return [b.both(within, state[1]) if given else within]
 
@@ -171,7 +172,7 @@ def loop(n: Call) -> list[Node]:
 
     carried = _tensors([value for value in n.values[2:] if value is not None])
     state = [b.constant(0, I64), m.reshape(given or b.constant(True, BOOL), []), *carried]
-    return _collecting("loop", state, [limit, *outer], goes_on, step)[2:]
+    return _repeat_stacking("loop", state, [limit, *outer], condition, step)[2:]
 
 
 @lowers("Scan", any_type=True)
@@ -185,9 +186,9 @@ def scan(n: Call) -> list[Node]:
         scanned[index] = m.move_axis(scanned[index], axis, 0)
     for index, reverse in enumerate(n["scan_input_directions"] or ()):
         scanned[index] = m.sliced(scanned[index], {0: backwards} if reverse else {})
-    names, outer = _surroundings(n, n["body"])
+    names, outer = _captures(n, n["body"])
 
-    def goes_on(state: list[Node], fixed: list[Node]) -> list[Node]:
+    def condition(state: list[Node], fixed: list[Node]) -> list[Node]:
         return [b.less(state[0], m.sizes_of(fixed[0])[0])]
 
     def step(state: list[Node], fixed: list[Node]) -> list[Node]:
@@ -195,7 +196,9 @@ def scan(n: Call) -> list[Node]:
         results = _lowered(n, n["body"], names, fixed[count:], [*state[1:], *current])
         return [b.add(state[0], 1), *results]
 
-    results = _collecting("scan", [op.i32(0), *carried], [*scanned, *outer], goes_on, step)[1:]
+    results = _repeat_stacking("scan", [op.i32(0), *carried], [*scanned, *outer], condition, step)[
+        1:
+    ]
     for index in range(len(carried), len(results)):  # as long as the inputs, which may be known
         sizes = [m.sizes_of(scanned[0])[0], *m.sizes_of(results[index])[1:]]
         results[index] = m.reshape(results[index], sizes)

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import make, make_all
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import make, make_all
 from circleopt.formats.onnx.lowerings.windows import (
     Window,
     auto_pad,
     declared_windows,
     dilations,
-    padded,
+    is_same,
     strides,
     windows_of,
+    with_margins,
 )
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, Padding, i32
@@ -65,7 +66,8 @@ def convolved(
             f"weights {weights.type} in {groups} groups do not suit {channels} channels"
         )
     bias = _bias(bias, outputs, x)
-    x, padding = padded(x, windows)
+    same = is_same(x, windows)
+    x, padding = (x, Padding.SAME) if same else (with_margins(x, windows), Padding.VALID)
     options = {"padding": padding, **strides(windows), **dilations(windows)}
     if len(windows) == 3:
         return _conv_3d(x, m.transpose(weights, [2, 3, 4, 1, 0]), bias, groups, options)
@@ -78,7 +80,7 @@ def convolved(
 
 
 def _conv_3d(x: Node, filter: Node, bias: Node, groups: int, options: dict[str, Any]) -> Node:
-    """The kernel knows no groups."""
+    """CONV_3D has no groups, so each group is a convolution of its own."""
     if groups > _MAX_SPLIT_GROUPS:
         raise ModelError(f"{groups} groups are too many in three dimensions")
     parts = [
@@ -90,7 +92,7 @@ def _conv_3d(x: Node, filter: Node, bias: Node, groups: int, options: dict[str, 
     return m.concat([make(op.Conv3D(*each, **options)) for each in zip(*parts, strict=True)], -1)
 
 
-def _spread(x: Node, axis: int, step: int) -> Node:
+def _dilated(x: Node, axis: int, step: int) -> Node:
     """`x` with `step - 1` zeros between its elements along an axis."""
     if step == 1:
         return x
@@ -161,8 +163,8 @@ def _transposed(x: Node, weights: Node, bias: Node | None, windows: Sequence[Win
     )
     sizes, crops = [], {}
     for axis, (window, (before, after)) in enumerate(zip(windows, margins, strict=True), 1):
-        added = max(-after, 0)  # rows that only the bias reaches, as do those of a filter's zeros
-        weights = m.pad(_spread(weights, axis + 1, window.dilation), {axis + 1: (0, added)})
+        added = max(-after, 0)  # output_padding adds rows, as a filter longer by zeros does
+        weights = m.pad(_dilated(weights, axis + 1, window.dilation), {axis + 1: (0, added)})
         beyond = 0 if same else window.span + added - window.stride
         sizes.append(b.add(b.mul(lengths[axis - 1], window.stride), beyond))
         crops[axis] = (0, 0) if same else (-before, -max(after, 0))
@@ -177,14 +179,14 @@ def _transposed(x: Node, weights: Node, bias: Node | None, windows: Sequence[Win
 def _as_convolution(
     x: Node, weights: Node, bias: Node | None, windows: Sequence[Window], groups: int
 ) -> Node:
-    """For groups, which no transposed kernel knows: a flipped filter on a spread input."""
+    """TRANSPOSE_CONV has no groups, so use CONV_2D: a flipped filter on a dilated input."""
     inputs, outputs, *kernel = map(m.static, m.shape(weights))
     weights = m.transpose(m.reshape(weights, [groups, inputs // groups, outputs, -1]), [0, 2, 1, 3])
     weights = m.sliced(weights, {3: slice(None, None, -1)})
     weights = m.reshape(weights, [groups * outputs, inputs // groups, *kernel])
     plain = []
     for axis, window in enumerate(windows, 1):
-        x = _spread(x, axis, window.stride)
+        x = _dilated(x, axis, window.stride)
         before, after = (window.span - 1 - margin for margin in window.known_margins(None))
         plain.append(window._replace(stride=1, margins=(before, after)))
     return convolved(x, weights, bias, plain, groups)

@@ -8,10 +8,10 @@ from functools import reduce
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import BOOL, I32, I64, cast, make
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import BOOL, I32, I64, cast, make
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.signs import never_negative
 from circleopt.formats.onnx.table import Call, lowers
@@ -26,7 +26,7 @@ _COMBINATIONS = {
 
 
 def _from_front(indices: Node, size: Size) -> Node:
-    """`size` may also be a vector, for the last axis of `indices`."""
+    """Wrap negative indices. `size` may be a vector, for the last axis of `indices`."""
     match indices, m.scalar(size):
         case Const(array=at), Const(array=limit) if ((at < -limit) | (at >= limit)).any():
             raise ModelError(f"an index is out of range for size {limit.tolist()}")
@@ -37,7 +37,7 @@ def _from_front(indices: Node, size: Size) -> Node:
 
 
 def _lines(indices: Node) -> list[Node] | None:
-    """For each axis that an ND operator addresses, a vector, if `indices` is all their crossings.
+    """One vector for each indexed axis, if `indices` is the Cartesian product of those.
 
     Exporters spell `x[..., 2:4] = y` so, with an index for every element.
     """
@@ -170,7 +170,7 @@ def scatter(n: Call) -> Node:
 
 
 def _replaced(x: Node, lines: Sequence[tuple[int, Node]], updates: Node) -> Node:
-    """`x` with `updates` at the crossings of these positions along these axes."""
+    """`x` with `updates` at the Cartesian product of these positions along these axes."""
     if not lines:
         return updates
     (axis, places), *others = lines

@@ -8,14 +8,13 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import axis_of
+from circleopt.builder import eager as b
+from circleopt.builder.eager import BOOL, I32, MAX_SIZE, make, make_all
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import BOOL, I32, make, make_all
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.signs import never_negative
 from circleopt.formats.onnx.table import Call, Value, lowers
-from circleopt.formats.onnx.tensors import MAX_SIZE
 from circleopt.nodes import Node, i32
 from circleopt.types import dim
 

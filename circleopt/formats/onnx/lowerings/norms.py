@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, I32, add, make, mul, sub
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I32, add, make, mul, sub
 from circleopt.formats.onnx.lowerings.pools import window_sums
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.lowerings.windows import Window

@@ -8,11 +8,11 @@ from functools import reduce
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, cast, make
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import int8
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, cast, make
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.lowerings.windows import (
     Window,
@@ -80,7 +80,7 @@ def max_pool(n: Call) -> list[Node]:
     given = n.x.type
     x = int8.dequantized(n.x) if given.quantization else cast(n.x, F32)
     x, (_, windows) = m.channels_last(x), _windows(n)
-    places = [_places_of_maxima(x, windows, n["storage_order"])] if any(n.wanted[1:]) else []
+    places = [_argmax_indices(x, windows, n["storage_order"])] if any(n.wanted[1:]) else []
     if _has_kernel(windows) and is_same(x, windows):
         x = _pooled(op.MaxPool2D, x, windows, Padding.SAME)
     else:
@@ -95,7 +95,7 @@ def max_pool(n: Call) -> list[Node]:
     return [int8.quantized(x, given) if given.quantization else cast(x, given.dtype), *places]
 
 
-def _places_of_maxima(x: Node, windows: Sequence[Window], column_major: bool) -> Node:
+def _argmax_indices(x: Node, windows: Sequence[Window], column_major: bool) -> Node:
     """Of the first maximum in each window, numbered as in the channel-first tensor."""
     batch, *lengths, channels = m.sizes_of(x)
     numbers = m.iota(m.product([batch, channels, *lengths]))

@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import stored_constant
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, make
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, make
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node
@@ -23,13 +24,13 @@ def linear(x: Node, weights: Node, bias: Node | None = None) -> Node:
         return m.squeeze(linear(m.unsqueeze(x, [0]), weights, bias), [0])
     if x.type.dtype is not F32 or 0 in (*m.shape(x), *m.shape(weights)):
         result = _summed_products(x, m.transpose(weights, [1, 0]))
-    elif not m.stored_constant(weights):
+    elif not stored_constant(weights):
         result = make(op.BatchMatMul(x, weights, adj_y=True))
     else:
         units, depth = m.shape(weights)
         if isinstance(m.shape(x)[-1], int) and m.shape(x)[-1] != depth:
             raise ModelError(f"{x.type} cannot be multiplied by weights of depth {depth}")
-        own = bias and m.stored_constant(bias) and m.shape(bias) in ((units,), (1, units))
+        own = bias and stored_constant(bias) and m.shape(bias) in ((units,), (1, units))
         vector, bias = (m.reshape(bias, [-1]), None) if bias and own else (None, bias)
         result = make(op.FullyConnected(x, weights, vector, keep_num_dims=m.rank(x) > 2))
     return b.add(result, bias) if bias else result
@@ -44,7 +45,7 @@ def matmul(x: Node, y: Node) -> Node:
         return m.squeeze(matmul(x, m.unsqueeze(y, [1])), [-1])
     if m.rank(x) == 1:
         return m.squeeze(matmul(m.unsqueeze(x, [0]), y), [-2])
-    if m.rank(y) == 2 and m.stored_constant(y):
+    if m.rank(y) == 2 and stored_constant(y):
         return linear(x, m.transpose(y, [1, 0]))
     if x.type.dtype is not F32 or 0 in (*m.shape(x), *m.shape(y)):
         return _summed_products(x, y)
@@ -70,7 +71,7 @@ def gemm(n: Call) -> Node:
     if m.rank(n.y) != 2:
         raise ModelError(f"{n.y.type} is not a matrix")
     bias = bias and b.mul(bias, n["beta"])
-    if n["alpha"] == 1 and (n["transB"] or m.stored_constant(n.y)):
+    if n["alpha"] == 1 and (n["transB"] or stored_constant(n.y)):
         return linear(x, n.y if n["transB"] else m.transpose(n.y, [1, 0]), bias)
     result = b.mul(linear(x, n.y) if n["transB"] else matmul(x, n.y), n["alpha"])
     return b.add(result, bias) if bias else result

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from circleopt.analysis.axes import axis_of
+from circleopt.analysis.constants import stored_constant
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, I32, cast
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import int8
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I32, cast
 from circleopt.formats.onnx.lowerings.convolutions import convolution
 from circleopt.formats.onnx.lowerings.products import matmul
 from circleopt.formats.onnx.table import Call, lowers
@@ -36,7 +37,7 @@ def _parameters(x: Node, scale: Node, zero: Node | None, axis: int) -> Quantizat
     return Quantization(scales.tolist(), points.tolist(), axis if len(scales) > 1 else 0)
 
 
-def _spread(parameter: Node, x: Node, axis: int, block: int) -> Node:
+def _broadcastable(parameter: Node, x: Node, axis: int, block: int) -> Node:
     """A scale or zero point, as floats that broadcast to `x`."""
     parameter = cast(parameter, F32)
     if block:
@@ -55,8 +56,8 @@ def quantize(
     found = None if block or isinstance(x, Const) else _parameters(x, scale, zero, axis)
     if found and found.per_tensor and dtype in (I8, U8):
         return int8.quantized(x, Type(dtype, None, found))
-    steps = b.rounded(b.div(x, _spread(scale, x, axis, block)))
-    steps = b.add(steps, _spread(zero, x, axis, block)) if zero else steps
+    steps = b.rounded(b.div(x, _broadcastable(scale, x, axis, block)))
+    steps = b.add(steps, _broadcastable(zero, x, axis, block)) if zero else steps
     limits = np.iinfo(dtype.numpy)
     return cast(b.clip(steps, limits.min, limits.max), dtype)
 
@@ -70,8 +71,8 @@ def dequantize(x: Node, scale: Node, zero: Node | None, axis: int = 1, block: in
         if x.type.quantization == found:
             return int8.dequantized(x)
     result = cast(x, F32)
-    result = b.sub(result, _spread(zero, x, axis, block)) if zero else result
-    result = b.mul(result, _spread(scale, x, axis, block))
+    result = b.sub(result, _broadcastable(zero, x, axis, block)) if zero else result
+    result = b.mul(result, _broadcastable(scale, x, axis, block))
     if found and found.per_tensor and dtype in (I8, U8):  # lossless, and lets int8 operators follow
         return int8.dequantized(int8.quantized(result, Type(dtype, None, found)))
     return result
@@ -88,7 +89,9 @@ def quantize_linear(n: Call) -> Node:
 def dequantize_linear(n: Call) -> Node:
     dtype = dtype_of(n["output_dtype"]) if n["output_dtype"] else n.y.type.dtype
     zero, axis, block = n.operand("x_zero_point"), n["axis"] or 0, n["block_size"] or 0
-    return b.nominally(dequantize(n.x, cast(n.y, F32), zero, axis, block), dtype)
+    conversion = n.scope.conversion
+    result = dequantize(n.x, conversion.as_float32(n.y), zero, axis, block)
+    return conversion.declared_as(result, dtype)
 
 
 @lowers("QLinearConv", quantized=True)
@@ -110,7 +113,7 @@ def _centred(x: Node, zero: Node | None, axis: int) -> Node:
     if isinstance(x, Const) and isinstance(zero, Const | None) and (not zero or m.rank(zero) < 2):
         count = m.static(zero.type.element_count) if zero else 1
         return dequantize(x, b.constant(np.ones(count), F32), zero, axis)
-    return b.sub(cast(x, F32), _spread(zero, x, axis, 0)) if zero else cast(x, F32)
+    return b.sub(cast(x, F32), _broadcastable(zero, x, axis, 0)) if zero else cast(x, F32)
 
 
 def _exactly(product: Callable[[Node, Node], Node], x: Node, y: Node, depth: int) -> Node:
@@ -130,8 +133,8 @@ def _exactly(product: Callable[[Node, Node], Node], x: Node, y: Node, depth: int
 
 
 def _depth(weights: Node, summed: tuple[int, ...]) -> int:
-    """How many products of full size a sum comes to; with known weights, fewer than it has."""
-    if (stored := m.stored_constant(weights)) and (found := stored.type.quantization):
+    """A bound on a sum, in products of 255 by 255. Constant weights give a tighter one."""
+    if (stored := stored_constant(weights)) and (found := stored.type.quantization):
         farthest = max(map(abs, found.zero_points))
         return int((np.abs(stored.array.astype(np.int16)) + farthest).sum(summed).max()) // 255 + 1
     return m.static(m.known(m.product(m.sizes_of(weights)[axis] for axis in summed)))

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import add, make, make_all, mul, sub
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import add, make, make_all, mul, sub
 from circleopt.formats.onnx.lowerings.control import repeat
 from circleopt.formats.onnx.lowerings.products import linear
 from circleopt.formats.onnx.table import Call, lowers
@@ -54,9 +54,9 @@ class Cell(NamedTuple):
             peeped = add(logits[index], mul(memory, peepholes[index])) if peepholes else None
             return self.activated(0, peeped or logits[index])
 
-        admitted = gate(0, memory)
-        kept = sub(1, admitted) if self.n["input_forget"] else gate(2, memory)
-        memory = add(mul(kept, memory), mul(admitted, self.activated(1, candidate)))
+        input_gate = gate(0, memory)
+        kept = sub(1, input_gate) if self.n["input_forget"] else gate(2, memory)
+        memory = add(mul(kept, memory), mul(input_gate, self.activated(1, candidate)))
         return [mul(gate(1, memory), self.activations[2](memory)), memory]
 
     def _gru(self, x: Node, hidden: Node, gating: Node, weights: Node, bias: Node) -> Node:
@@ -64,10 +64,10 @@ class Cell(NamedTuple):
         logits, candidate = m.sliced(x, {1: slice(cut)}), m.sliced(x, {1: slice(cut, None)})
         update, reset = _parts(self.activated(0, add(logits, linear(hidden, gating))), 2)
         if self.n["linear_before_reset"]:
-            recalled = mul(reset, linear(hidden, weights, bias))
+            recurrence = mul(reset, linear(hidden, weights, bias))
         else:
-            recalled = linear(mul(reset, hidden), weights, bias)
-        candidate = self.activated(1, add(candidate, recalled))
+            recurrence = linear(mul(reset, hidden), weights, bias)
+        candidate = self.activated(1, add(candidate, recurrence))
         return add(candidate, mul(update, sub(hidden, candidate)))
 
 
@@ -100,19 +100,19 @@ def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
         return whole and m.squeeze(m.sliced(whole, {axis: slice(direction, direction + 1)}), [axis])
 
     x = m.move_axis(n.x, 1, 0) if n["layout"] else n.x
-    inward, recurring = own("W"), own("R")
-    assert inward and recurring
-    rows, units = map(m.static, m.shape(recurring))
-    bias, recurring_bias = _parts(own("B") or m.zeros([2 * rows], x), 2)
-    weights = [recurring, *(_parts(peepholes, 3) if (peepholes := own("P")) else ())]
+    input_weights, hidden_weights = own("W"), own("R")
+    assert input_weights and hidden_weights
+    rows, units = map(m.static, m.shape(hidden_weights))
+    bias, hidden_bias = _parts(own("B") or m.zeros([2 * rows], x), 2)
+    weights = [hidden_weights, *(_parts(peepholes, 3) if (peepholes := own("P")) else ())]
     if n.op_type == "GRU":  # the candidate's second bias is added under the reset gate
         gates, candidate = {0: slice(2 * units)}, {0: slice(2 * units, None)}
         weights = [
-            m.sliced(recurring, gates),
-            *(m.sliced(w, candidate) for w in (recurring, recurring_bias)),
+            m.sliced(hidden_weights, gates),
+            *(m.sliced(w, candidate) for w in (hidden_weights, hidden_bias)),
         ]
-        recurring_bias = m.pad(m.sliced(recurring_bias, gates), {0: (0, units)})
-    projected = linear(x, inward, add(bias, recurring_bias))
+        hidden_bias = m.pad(m.sliced(hidden_bias, gates), {0: (0, units)})
+    projected = linear(x, input_weights, add(bias, hidden_bias))
     steps, batch, _ = m.sizes_of(x)
     initial = ["initial_h", "initial_c"][: 1 + (n.op_type == "LSTM")]
     state = [own(name, n["layout"] or 0) or m.zeros([batch, units], x) for name in initial]
@@ -136,7 +136,7 @@ def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
             outputs[time], *state = advance(i32(time), state, fixed)
         return [make(op.Pack([outputs[time] for time in range(steps)])), *state]
 
-    def turn(state: list[Node], fixed: list[Node]) -> list[Node]:
+    def body(state: list[Node], fixed: list[Node]) -> list[Node]:
         count, outputs = state[:2]
         time = sub(sub(m.sizes_of(fixed[0])[0], 1), count) if reverse else count
         output, *after = advance(time, state[2:], fixed)
@@ -145,8 +145,8 @@ def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
             outputs = make(op.DynamicUpdateSlice(outputs, row, m.vector([time, 0, 0])))
         return [add(count, 1), outputs, *after]
 
-    def goes_on(state: list[Node], fixed: list[Node]) -> list[Node]:
+    def condition(state: list[Node], fixed: list[Node]) -> list[Node]:
         return [b.less(state[0], m.sizes_of(fixed[0])[0])]
 
     blank = m.zeros([steps if n.wanted[0] else 1, batch, units], x)
-    return repeat(n.op_type.lower(), [i32(0), blank, *state], fixed, goes_on, turn)[1:]
+    return repeat(n.op_type.lower(), [i32(0), blank, *state], fixed, condition, body)[1:]

@@ -9,9 +9,9 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import axis_of
-from circleopt.formats.onnx import build as b
+from circleopt.builder import eager as b
+from circleopt.builder.eager import BOOL, F32, I32, I64, cast, make, make_all
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import BOOL, F32, I32, I64, cast, make, make_all
 from circleopt.formats.onnx.lowerings.arithmetic import quotient
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
@@ -28,14 +28,14 @@ def reduced(cls: type[op.Reduce], x: Node, axes: Iterable[int], keep: bool = Tru
         sizes = [
             (1 if i in axes else s) for i, s in enumerate(m.sizes_of(x)) if keep or i not in axes
         ]
-        return m.full(sizes, b.constant(_of_nothing(cls, dtype), dtype))
+        return m.full(sizes, b.constant(_identity_element(cls, dtype), dtype))
     if cls is op.Mean and dtype is not F32:
         count = m.product(m.sizes_of(x)[axis] for axis in axes)
         return quotient(reduced(op.Sum, x, axes, keep), cast(m.scalar(count), dtype))
     return make((_ON_BOOLS[cls] if dtype is BOOL else cls)(x, i32(axes), keep_dims=keep))
 
 
-def _of_nothing(cls: type[op.Reduce], dtype: DType) -> float:
+def _identity_element(cls: type[op.Reduce], dtype: DType) -> float:
     low, high = (False, True) if dtype is BOOL else (-math.inf, math.inf)
     if dtype.is_integer:
         low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
@@ -73,7 +73,7 @@ def reduction(n: Call) -> Node:
 @lowers("ArgMax", "ArgMin")
 def arg_extreme(n: Call) -> Node:
     x, axis, largest = n.x, n.axis(), n.op_type == "ArgMax"
-    if x.type.dtype in (I64, DType.UINT32):  # no kernel searches these, but one finds the extreme
+    if x.type.dtype in (I64, DType.UINT32):  # ARG_MAX lacks these types, but REDUCE_MAX has int64
         extreme = reduced(op.ReduceMax if largest else op.ReduceMin, x, [axis])
         x, largest = cast(b.equal(x, extreme), I32), True
     if n["select_last_index"]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import axis_of
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, I32, add, cast, div, make, mul, sub
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I32, add, cast, div, make, mul, sub
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.lowerings.sampling import REACHES, real, weight_at
 from circleopt.formats.onnx.moves import Size
@@ -124,7 +124,7 @@ class Sampling(NamedTuple):
             weights = div(weights, b.select(b.equal(total, 0), 1, total))
         return [(m.gather(found, i32(k)), m.gather(weights, i32(k))) for k in range(2 * reach)]
 
-    def is_kernels(self, grid: str, stretch: Stretch) -> bool:
+    def matches_kernel(self, grid: str, stretch: Stretch) -> bool:
         """Whether the kernel, with this grid, gives the same."""
         if not stretch.changes:
             return True
@@ -250,7 +250,9 @@ def _by_kernel(
         return None
     channel_axis = rank - 1 if 1 in changing else 1
     space = [s for axis, s in enumerate(stretches) if axis not in (0, channel_axis)]
-    grid = next((grid for grid in _GRIDS if all(sampling.is_kernels(grid, s) for s in space)), None)
+    grid = next(
+        (grid for grid in _GRIDS if all(sampling.matches_kernel(grid, s) for s in space)), None
+    )
     if grid is None:
         return None
     x = m.move_axis(x, channel_axis, -1)

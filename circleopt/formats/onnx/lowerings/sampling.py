@@ -6,10 +6,10 @@ import itertools
 from functools import reduce
 
 from circleopt import nodes as op
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, I32, add, cast, make, mul, sub
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I32, add, cast, make, mul, sub
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node
 

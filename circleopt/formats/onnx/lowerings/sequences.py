@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from circleopt.builder import eager as b
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.lowerings.movement import split_into
 from circleopt.formats.onnx.table import Call, Tensors, lowers

@@ -8,11 +8,11 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import axis_of
+from circleopt.builder import eager as b
+from circleopt.builder.eager import F32, I32, I64, cast, constant, make, number
 from circleopt.errors import ModelError, warn
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
-from circleopt.formats.onnx.build import F32, I32, I64, cast, constant, make, number
-from circleopt.formats.onnx.signs import never_negative, stays_natural
+from circleopt.formats.onnx.signs import is_non_negative, never_negative
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Node
@@ -67,7 +67,7 @@ def range_(n: Call) -> Node:
     if None not in (first, last, step) and (count := math.ceil((last - first) / step)) < 1 << 16:
         return constant(first + step * np.arange(max(count, 0)), start.type.dtype)
     span = dim.sub(m.known(limit), m.known(start)) if start.type.dtype.is_integer else None
-    ascends = stays_natural(span) or (first == 0 and never_negative(limit))
+    ascends = is_non_negative(span) or (first == 0 and never_negative(limit))
     if not (step and step > 0 and ascends):
         # ONNX gives nothing for a step that leads away from the limit; the kernel fails.
         limit = b.select(b.less(delta, 0), b.minimum(limit, start), b.maximum(limit, start))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt.analysis.axes import axis_of
+from circleopt.builder import eager as b
 from circleopt.errors import ModelError
-from circleopt.formats.onnx import build as b
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.lowerings.convolutions import convolved
 from circleopt.formats.onnx.lowerings.products import linear

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from circleopt.analysis import windows as analysis
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.table import Call
-from circleopt.nodes import Node, Padding
+from circleopt.nodes import Node
 from circleopt.types import Dim
 
 MAX_STEP = (1 << 15) - 1  # kernels hold strides and dilations in 16 bits
@@ -29,17 +30,14 @@ class Window(NamedTuple):
     def same_margins(self, length: Dim) -> tuple[int, int] | None:
         if not isinstance(length, int) and self.stride > 1 and self.span > 1:
             return None
-        last_start = (length - 1) % self.stride if isinstance(length, int) else 0
-        total = max(self.span - 1 - last_start, 0)
-        return total // 2, total - total // 2
+        # An odd margin goes after the data, so a window one longer has that one before it.
+        plain, longer = (analysis.Window(self.span + i, self.stride) for i in (0, 1))
+        size = length if isinstance(length, int) else 1
+        return plain.same_margin(size), longer.same_margin(size)
 
-    def reads_as_same(self, length: Dim) -> bool:
-        """Whether SAME padding puts the windows in the same places."""
-        same = self.same_margins(length)
-        if self.margins is None or same is None or not isinstance(length, int):
-            return self.margins == same
-        count = (length + sum(self.margins) - self.span) // self.stride + 1
-        return self.margins[0] == same[0] and count == -(-length // self.stride)
+    def is_same(self, length: Dim) -> bool:
+        plain = analysis.Window(self.span, self.stride)
+        return self.margins is None or plain.is_same(length, *self.margins)
 
     def known_margins(self, length: Dim) -> tuple[int, int]:
         return self.margins or self.same_margins(m.static(length)) or (0, 0)
@@ -87,15 +85,8 @@ def is_same(x: Node, windows: Sequence[Window]) -> bool:
     """Whether SAME padding does all the padding of a channel-last `x`, and there is some."""
     lengths = m.shape(x)[1:-1]
     return any(window.margins != (0, 0) for window in windows) and all(
-        map(Window.reads_as_same, windows, lengths)
+        map(Window.is_same, windows, lengths)
     )
-
-
-def padded(x: Node, windows: Sequence[Window], value: Node | None = None) -> tuple[Node, Padding]:
-    """A channel-last `x`, and the padding mode that together give the windows' margins."""
-    if is_same(x, windows):
-        return x, Padding.SAME
-    return with_margins(x, windows, value), Padding.VALID
 
 
 def with_margins(x: Node, windows: Sequence[Window], value: Node | None = None) -> Node:

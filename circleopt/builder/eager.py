@@ -1,4 +1,4 @@
-"""Making nodes: typed at once, folded where constant, and of dtypes that kernels take."""
+"""Making nodes eagerly: typed at once, folded where constant, and of dtypes that kernels take."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Hashable
 from functools import reduce
 from typing import Any, TypeAlias
-from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from circleopt import nodes as op
 from circleopt.analysis.constants import ints
 from circleopt.errors import ModelError
 from circleopt.evaluate import evaluate
-from circleopt.formats.onnx.tensors import checked
 from circleopt.nodes import Const, Node
 from circleopt.shape_infer import inferred_types
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.engine import settle
-from circleopt.types import DType, Type
+from circleopt.targets.litert_kernels import data_operand, takes
+from circleopt.types import Blob, DType, Type
+from circleopt.types.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 Operand: TypeAlias = Node | float
 """A Python number stands for a scalar of the other operand's dtype."""
@@ -28,9 +28,11 @@ F32, I32, I64, BOOL = DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL
 OTHER_FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
 """Kernels are few for these, so they are computed in float32."""
 
+MAX_SIZE = (1 << 31) - 1  # of one axis, which a flatbuffer stores as an int32
 _FOLDS_UP_TO = 16 << 20  # bytes of operands; what is larger is left to the passes
 _GROWS_UP_TO = 64 << 10
 _SMALL = 1 << 24  # a number that may take part in the arithmetic of sizes
+_MAX_SIZE_OPERATORS = 256  # a longer computation is not searched, and keeps its dtype
 
 _SHUFFLING = (op.Transpose, op.Slice, op.StridedSlice)
 _WIDER = {
@@ -40,39 +42,60 @@ _WIDER = {
 }
 CASTABLE = frozenset((*_WIDER, F32, I32, I64))
 
-# The unquantized dtypes that LiteRT's kernels take beside float32. The nearest class counts.
-_TAKEN: dict[type, frozenset[DType]] = {
-    cls: frozenset(map(DType, f"f32 {dtypes}".split()))
-    for classes, dtypes in (
-        ((Node,), ""),
-        ((op.View, op.Shape, op.Cast, op.Calling, op.Quantize, op.Dequantize), " ".join(DType)),
-        ((op.Movement, op.TopKV2), "i8 u8 i32 i64"),
-        ((op.Transpose, op.Concatenation, op.Gather, op.GatherNd, op.Slice), "bool i8 u8 i32 i64"),
-        ((op.StridedSlice, op.BroadcastTo, op.SelectV2), "bool i8 u8 i32 i64"),
-        ((op.Fill, op.Equal, op.NotEqual, op.Where, op.Tile), "bool i32 i64"),
-        ((op.Add, op.Sub, op.Mul, op.Maximum, op.Minimum, op.Neg, op.FloorMod), "i32 i64"),
-        ((op.Comparison, op.Reduce, op.Range, op.Cumsum, op.ScatterNd), "i32 i64"),
-        ((op.ReverseSequence, op.DynamicUpdateSlice), "i32 i64"),
-        ((op.Div, op.FloorDiv, op.Pow, op.Abs, op.ArgMax, op.ArgMin, op.Unpack), "i32"),
-        ((op.UnsortedSegment, op.BitwiseXor, op.RightShift), "i32"),
-        ((op.LogicalAnd, op.LogicalOr, op.LogicalNot, op.ReduceAny, op.ReduceAll), "bool"),
-    )
-    for cls in classes
-}
-
 # The kernels of these give the largest float where ONNX has an infinity.
 _UNCLAMPED: dict[type, Callable[..., Any]] = {
     op.Add: np.add, op.Sub: np.subtract, op.Mul: np.multiply, op.Div: np.divide,
 }  # fmt: skip
 
-_sizes: WeakSet[Node] = WeakSet()
-_nominal: WeakSet[Node] = WeakSet()
-_derived: WeakValueDictionary[Hashable, Const] = WeakValueDictionary()
+
+class Weights(Blob):
+    """Bytes that remember what was `derived` from them, so that it is stored once."""
+
+    __slots__ = ("derivatives",)
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        super().__init__(data)
+        self.derivatives: dict[Hashable, Blob] = {}
+
+
+def checked(type: Type) -> Type:
+    """`type`, if a file can hold such a tensor."""
+    if (type.rank or 0) > MAX_RANK:
+        raise ModelError(f"rank {type.rank} is past the limit of {MAX_RANK}")
+    sizes = [size for size in type.shape or () if isinstance(size, int)]
+    if not all(0 <= size <= MAX_SIZE for size in sizes) or type.byte_count() > MAX_TENSOR_BYTES:
+        raise ModelError(f"a tensor cannot have the size {type}")
+    return type
 
 
 def is_size(x: Node) -> bool:
-    """Whether `x` is worked out from shapes and small numbers alone, and so fits an int32."""
-    return x in _sizes or (isinstance(x, op.Cast) and x.type.dtype is I64 and x.x in _sizes)
+    """Whether `x` is computed from shapes and small numbers alone, and so fits an int32."""
+    found = [x]
+    for node in found:
+        if isinstance(node, op.Cast) and node.type.dtype is I64:
+            node = node.x
+        if node.type.dtype is not I32 or len(found) > _MAX_SIZE_OPERATORS:
+            return False
+        if not (isinstance(node, op.Shape) or (node.content and None not in node.content)):
+            if not (operands := _size_operands(node.op if isinstance(node, op.Out) else node)):
+                return False
+            found += [each for each in operands if each not in found]
+    return True
+
+
+def _size_operands(node: Node) -> list[Node]:
+    """The operands that must be sizes for the result to be one; none if it cannot be."""
+
+    def small(x: Node) -> bool:
+        return isinstance(x, Const) and x.ints is not None and all(abs(i) < _SMALL for i in x.ints)
+
+    data = [x for x in node.operands if x and x.type.dtype is not BOOL]
+    if not all(x.type.dtype.is_integer for x in data) or isinstance(node, op.Calling | op.Shape):
+        return []
+    grows = isinstance(node, op.Mul | op.Pow | op.Cumsum | op.Sum | op.ReduceProd)
+    if grows and any(x.type.static_shape is None for x in data):
+        return []  # over a range of positions, as in a hash, these may need all 64 bits
+    return [x for x in data if not small(x)]
 
 
 def make(node: Node) -> Node:
@@ -86,44 +109,20 @@ def make_all(node: Node) -> list[Node]:
         vars(result).update(type=type, content=content_of(result, type))
     if folded := _folded(node):
         return folded
-    data = _data(node)
-    on_sizes = _on_sizes(node)
+    sizes = _size_operands(node)
+    on_sizes = bool(sizes) and all(map(is_size, sizes))
     if on_sizes and isinstance(node, _SHUFFLING) and (gathered := _gathered(node)):
         return [gathered]
+    data, cls = data_operand(node), node.__class__
     if data is not None and not data.type.quantization:
         dtype = data.type.dtype
-        taken = next(_TAKEN[cls] for cls in node.__class__.__mro__ if cls in _TAKEN)
-        if on_sizes and dtype is I64 and I32 in taken and not isinstance(node, op.Cast):
+        if on_sizes and dtype is I64 and takes(cls, Type(I32)) and cls is not op.Cast:
             return _computed_as(node, dtype, I32)
-        if dtype not in taken:
-            if _WIDER.get(dtype) not in taken:
+        if not takes(cls, data.type):
+            if not takes(cls, Type(_WIDER.get(dtype, dtype))):
                 raise ModelError(f"LiteRT has no {node.code} for {dtype.name.lower()}")
             return _computed_as(node, dtype, _WIDER[dtype])
-    if on_sizes or isinstance(node, op.Shape):
-        _sizes.update(r for r in node.results if r.type.dtype is I32)
     return list(node.results)
-
-
-def _data(node: Node) -> Node | None:
-    """The operand whose dtype picks the kernel."""
-    for name in ("x", "xs", "value", "updates", "limit", "condition"):
-        if name in node.operand_names:
-            found: Node = getattr(node, name)[0] if name == "xs" else getattr(node, name)
-            return found
-    return None
-
-
-def _on_sizes(node: Node) -> bool:
-    def small(x: Node) -> bool:
-        return isinstance(x, Const) and x.ints is not None and all(abs(i) < _SMALL for i in x.ints)
-
-    data = [x for x in node.operands if x and x.type.dtype is not BOOL]
-    if isinstance(node, op.Calling | op.Shape) or not any(map(is_size, data)):
-        return False
-    grows = isinstance(node, op.Mul | op.Pow | op.Cumsum | op.Sum | op.ReduceProd)
-    if grows and any(x.type.static_shape is None for x in data):
-        return False  # over a range of positions, as in a hash, these may need all 64 bits
-    return all(is_size(x) or small(x) for x in data)
 
 
 def _gathered(node: op.Transpose | op.Slice | op.StridedSlice) -> Node | None:
@@ -176,9 +175,14 @@ def constant(values: Any, dtype: DType) -> Const:
 
 
 def derived(x: Const, type: Type, how: Hashable, compute: Callable[[], Any]) -> Const:
-    """A constant that is worked out from `x` when it is read. Weights that layers share stay so."""
-    first = _derived.setdefault((x.data, x.type, type, how), fresh := Const.computed(type, compute))
-    return fresh if first is fresh else Const(first.data, type=type)
+    """A constant that is computed from `x` when read. Weights that layers share stay shared."""
+    known = x.data.derivatives if isinstance(x.data, Weights) else {}
+    if (key := (x.type, type, how)) not in known:
+        data = Const.computed(type, compute).data
+        known[key] = (
+            Weights.deferred(data.size, data.view) if data.is_deferred else Weights(data.view())
+        )
+    return Const(known[key], type=type)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -186,10 +190,9 @@ def cast(x: Node, dtype: DType) -> Node:
     before = x.type.dtype
     if before is dtype:
         return x
-    if isinstance(x, op.Cast) and x.x.type.dtype is dtype and not x.x.type.quantization:
-        lossless = before is _WIDER.get(dtype) or (dtype, before) == (I32, I64)
-        if lossless or x in _nominal:
-            return x.x
+    lossless = before is _WIDER.get(dtype) or (dtype, before) == (I32, I64)
+    if lossless and isinstance(x, op.Cast) and x.x.type == Type(dtype, x.type.shape):
+        return x.x
     if isinstance(x, Const) and dtype in CASTABLE:
         if (before, dtype) == (DType.FLOAT16, F32) and x.data.size > _GROWS_UP_TO // 16:
             return make(op.Dequantize(x))
@@ -202,14 +205,6 @@ def cast(x: Node, dtype: DType) -> Node:
 def _converted(x: Const, dtype: DType) -> Any:
     with np.errstate(all="ignore"):
         return x.array.astype(dtype.numpy)
-
-
-def nominally(x: Node, dtype: DType) -> Node:
-    """A float32 result as one of the OTHER_FLOATS; a cast back to float32 does not round it."""
-    result = cast(x, dtype)
-    if isinstance(result, op.Cast) and result is not x:
-        _nominal.add(result)
-    return result
 
 
 def _paired(x: Operand, y: Operand) -> tuple[Node, Node]:
