@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from circleopt.passes.registry import list_passes as list_passes
     from circleopt.report.diff import diff as diff
     from circleopt.report.inspection import inspect as inspect
+    from circleopt.rewriting.passes import rewrite as rewrite
     from circleopt.rewriting.runner import PhaseListener as PhaseListener
     from circleopt.rewriting.runner import PhaseRunner as PhaseRunner
     from circleopt.rewriting.runner import PhaseStrategy as PhaseStrategy
-    from circleopt.rewriting.runner import rewrite as rewrite
     from circleopt.targets import Target as Target
     from circleopt.types import DType as DType
     from circleopt.types import Quantization as Quantization
@@ -52,7 +52,8 @@ _PUBLIC = {
     "graph": ("Graph",),
     "module": ("Module", "Signature"),
     "passes.registry": ("list_passes",),
-    "rewriting.runner": ("PhaseListener", "PhaseRunner", "PhaseStrategy", "rewrite"),
+    "rewriting.runner": ("PhaseListener", "PhaseRunner", "PhaseStrategy"),
+    "rewriting.passes": ("rewrite",),
     "driver.optimize": ("optimize",),
     "report.diff": ("diff",),
     "report.inspection": ("inspect",),

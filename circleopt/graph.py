@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from circleopt.errors import ModelError, Problem, UsageError, suggestion
-from circleopt.nodes import Input, Multiple, Node, Out, Output
+from circleopt.nodes import Const, Input, Multiple, Node, Out, Output
 from circleopt.nodes.base import unattached
-from circleopt.types import Dim, DType, Type
-
-if TYPE_CHECKING:
-    from circleopt.module import Module
+from circleopt.types import Blob, Dim, DType, Type
 
 PROTECTING_ATTRIBUTES = ("compiler", "external_symbol", "skip_optimization")
 
@@ -43,12 +40,14 @@ class Graph:
         self.name = name
         self.attributes = dict(attributes or {})
         self.extras: dict[str, Any] = {}
-        self.module: Module | None = None
+        self.module: Any = None  # the Module that lists it, if any
         self.inputs = tuple(inputs)
         self.outputs = tuple(
             node if isinstance(node, Output) else Output(node, name=node.name) for node in outputs
         )
         self.nodes: dict[Node, None] = {}
+        self.constants: dict[Blob, list[Const]] = {}
+        """The constants that hold each buffer."""
         self._journals: list[list[Node]] = []
         self._names: set[str] | None = None
         self._last_suffix = 0
@@ -73,6 +72,10 @@ class Graph:
     def protected(self) -> bool:
         """Whether an attribute tells passes to leave this graph alone."""
         return any(self.attributes.get(key) not in (None, False) for key in PROTECTING_ATTRIBUTES)
+
+    @property
+    def callees(self) -> list[Graph]:
+        return [callee for n in self.nodes if n.subgraph_options for callee in n.subgraphs]
 
     @property
     def has_effects(self) -> bool:
@@ -125,9 +128,15 @@ class Graph:
             raise UsageError(f"Graph has no field {key!r}{suggestion(key, fields)}")
         changed = {**fields, **changes}
         changed.update(inputs=tuple(changed["inputs"]), outputs=tuple(changed["outputs"]))
-        if changed == fields:
-            return self
-        return self.copy_into(object.__new__(Graph), {}, **changed)
+        return self if changed == fields else self._copy(object.__new__(Graph), {}, **changed)
+
+    def copy(self, twins: Mapping[Graph, Graph] | None = None) -> Graph:
+        """A copy that shares only the weights.
+
+        `twins` has a blank Graph to stand for this one, and one for each of its callees.
+        """
+        twin = twins[self] if twins else object.__new__(Graph)
+        return self._copy(twin, twins or {}, self.name, self.attributes, self.inputs, self.outputs)
 
     def problem(self, node: Node, *reasons: str) -> Problem:
         """`reasons`, placed at `node`. This sorts the graph; `locator` does so once for many."""
@@ -164,7 +173,11 @@ class Graph:
         """
         pairs = list(zip(old.results, new, strict=True))
         readers = [list(result.uses) for result, _ in pairs]
-        heirs = {heir: result for result, heir in reversed(pairs) if heir.graph is None}
+        replacements = {
+            replacement: result
+            for result, replacement in reversed(pairs)
+            if replacement.graph is None
+        }
         stem = next((result.name for result in old.results if result.name), old.code.lower())
         added = self.add(*new, position=old.position, stem=stem)
         if provenance := {k: v for k, v in old.extras.items() if k == "operator_slot"}:
@@ -172,14 +185,16 @@ class Graph:
                 if node.code:
                     vars(node)["extras"] = {**node.extras, **provenance}
         still_read = {operand for node in added for operand in node.operands}
-        for heir, result in heirs.items():
+        for replacement, result in replacements.items():
             if result not in still_read:
                 ranges = {k: v for k, v in result.extras.items() if k in ("min", "max")}
-                vars(heir)["name"] = result.name or heir.name
-                vars(heir)["extras"] = {**heir.extras, **ranges} if ranges else heir.extras
-        for (_, heir), uses in zip(pairs, readers, strict=True):
+                vars(replacement)["name"] = result.name or replacement.name
+                vars(replacement)["extras"] = (
+                    {**replacement.extras, **ranges} if ranges else replacement.extras
+                )
+        for (_, replacement), uses in zip(pairs, readers, strict=True):
             for user, index in uses:
-                self.set_operand(user, index, heir)
+                self.set_operand(user, index, replacement)
         if not any(result.uses for result in old.results) and not isinstance(old, Input | Out):
             self.erase(old)
         self.erase_dead([old, *new])
@@ -278,6 +293,8 @@ class Graph:
     def _attach(self, node: Node, position: int) -> None:
         node.graph, node.position, self._order = self, position, None
         self.nodes[node] = None
+        if isinstance(node, Const):
+            self.constants.setdefault(node.data, []).append(node)
         for index, operand in enumerate(node.operands):
             if operand is not None:
                 self._own(operand)
@@ -289,6 +306,10 @@ class Graph:
         for gone in (*node.results, node) if isinstance(node, Multiple) else (node,):
             gone.graph = None
             del self.nodes[gone]
+        if isinstance(node, Const):
+            self.constants[node.data].remove(node)
+            if not self.constants[node.data]:
+                del self.constants[node.data]
         operands = []
         for index, operand in enumerate(node.operands):
             if operand is not None:
@@ -309,7 +330,7 @@ class Graph:
         self._names.add(name)
         return name
 
-    def copy_into(
+    def _copy(
         self,
         graph: Graph,
         subgraphs: Mapping[Graph, Graph],
@@ -328,7 +349,7 @@ class Graph:
             originals = [node for node in originals if node in needed]
         for node in originals:
             if node not in copies:
-                copies[node] = _copy_node(node, copies, subgraphs)
+                copies[node] = copy_node(node, copies, subgraphs)
         Graph.__init__(
             graph,
             [copies[node] for node in inputs],
@@ -349,11 +370,8 @@ def reachable_graphs(roots: Iterable[Graph]) -> list[Graph]:
     found = list(dict.fromkeys(roots))
     seen = set(found)
     for graph in found:
-        for node in graph.nodes:
-            for callee in node.subgraphs if node.subgraph_options else ():
-                if callee not in seen:
-                    seen.add(callee)
-                    found.append(callee)
+        found += [callee for callee in dict.fromkeys(graph.callees) if callee not in seen]
+        seen.update(found[len(seen) :])
     return found
 
 
@@ -374,9 +392,10 @@ def _set_operands(node: Node, operands: tuple[Node | None, ...]) -> None:
     vars(node).update(zip(node.operand_names, named, strict=True), operands=operands)
 
 
-def _copy_node(
+def copy_node(
     node: Node, copies: Mapping[Node | None, Any], subgraphs: Mapping[Graph, Graph]
 ) -> Node:
+    """The same node in no graph, reading the `copies` of its operands."""
     state = {key: value for key, value in vars(node).items() if key not in ("graph", "results")}
     copy = (
         copies[node.op].results[node.index] if isinstance(node, Out) else object.__new__(type(node))

@@ -65,12 +65,24 @@ class Module:
         for graph in self.graphs:
             graph.module = self
 
+    def entry_graphs(self) -> list[Graph]:
+        """The graphs that an application calls: the public ones, and those that no graph calls."""
+        called = {callee for graph in self.graphs for callee in graph.callees}
+        called -= {self.main, *(signature.graph for signature in self.signatures)}
+        return [graph for graph in self.graphs if graph not in called]
+
+    def keep_only(self, entries: Iterable[Graph]) -> bool:
+        """Drop the graphs that are neither public nor reached from `entries`; say if any went."""
+        used = set(reachable_graphs([self.main, *entries, *(s.graph for s in self.signatures)]))
+        count, self.graphs = len(self.graphs), [graph for graph in self.graphs if graph in used]
+        return len(self.graphs) < count
+
     def copy(self) -> Module:
         """A module that can be changed freely; it shares only the weights."""
         twins = {graph: object.__new__(Graph) for graph in reachable_graphs(self.graphs)}
         ports: dict[Any, Any] = {}
         for graph, twin in twins.items():
-            graph.copy_into(twin, twins, graph.name, graph.attributes, graph.inputs, graph.outputs)
+            graph.copy(twins)
             ports.update(zip(graph.inputs + graph.outputs, twin.inputs + twin.outputs, strict=True))
         module = Module(
             twins.values(),

@@ -100,9 +100,8 @@ def _options_module(schemas: list[Schema]) -> str:
         f'"""Typed operator options. {NOTICE}"""\n\n'
         "from __future__ import annotations\n\n"
         "from enum import IntEnum\nfrom typing import TYPE_CHECKING\n\n"
-        "from circleopt.schema import Options\nfrom circleopt.types import DType\n\n"
-        "if TYPE_CHECKING:\n    from collections.abc import Sequence\n\n"
-        "    from circleopt.graph import Graph"
+        "from circleopt.schema import Graph, Options\nfrom circleopt.types import DType\n\n"
+        "if TYPE_CHECKING:\n    from collections.abc import Sequence"
     ]
     for name in sorted(used & enums.keys() - {"TensorType"}):
         members = [f"{key} = {value}" for key, value in enums[name].items()]

@@ -18,11 +18,6 @@ RANGES: dict[Act, tuple[float, float]] = {
 CLAMPS = frozenset(RANGES.keys() - {Act.NONE})
 """The fused activations that kernels honour; they ignore TANH."""
 
-HONOUR_ACTIVATIONS = (
-    *(op.Add, op.Sub, op.Mul, op.Div, op.FullyConnected, op.AveragePool2D, op.MaxPool2D),
-    *(op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.InstanceNorm),
-)
-
 
 def activation_of(n: Node) -> Act:
     return getattr(n, "fused_activation_function", Act.NONE)
@@ -32,11 +27,6 @@ ACTIVATIONS: dict[Act, type[op.Unary]] = {
     Act.RELU: op.Relu, Act.RELU6: op.Relu6, Act.RELU_N1_TO_1: op.ReluN1To1, Act.TANH: op.Tanh,
 }  # fmt: skip
 
-SELECTING = (
-    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.GatherNd, op.MirrorPad),
-    *(op.DepthToSpace, op.SpaceToDepth, op.ResizeNearestNeighbor),
-)
-"""Each element of the result is an element of `x`."""
 
 Range: TypeAlias = tuple[float, float]
 
@@ -46,8 +36,6 @@ CLAMP_RANGES: dict[type[Node], Range] = {
     op.Relu: (0, inf), op.Relu6: (0, 6), op.ReluN1To1: (-1, 1), op.Relu0To1: (0, 1),
 }  # fmt: skip
 
-_PICKING = (*SELECTING, op.MaxPool2D)
-
 
 def overlap(a: Range, b: Range) -> Range:
     return max(a[0], b[0]), min(a[1], b[1])
@@ -55,7 +43,7 @@ def overlap(a: Range, b: Range) -> Range:
 
 def range_of(n: Node, reach: int = 6) -> Range:
     """Bounds on the real values of `n`. A quantized clamp rounds its own, except for zero."""
-    picks = reach and isinstance(n, _PICKING) and activation_of(n) is Act.NONE
+    picks = reach and isinstance(n, op.Selects | op.MaxPool2D) and activation_of(n) is Act.NONE
     if picks and n.type.quantization == (x := vars(n)["x"]).type.quantization:
         return range_of(x, reach - 1)
     if n.type.quantization:
@@ -64,7 +52,7 @@ def range_of(n: Node, reach: int = 6) -> Range:
         return ANY
     if isinstance(n, op.Logistic | op.Softmax | op.Abs | op.Square | op.Exp):
         return 0, inf
-    if isinstance(n, HONOUR_ACTIVATIONS):
+    if isinstance(n, op.FusesActivation):
         return RANGES.get(activation_of(n), ANY)
     return CLAMP_RANGES.get(type(n), ANY)
 
@@ -75,6 +63,6 @@ def _starts_at_zero(n: Node) -> bool:
         return False
     if isinstance(n, op.Relu | op.Relu6):
         return True
-    if isinstance(n, HONOUR_ACTIVATIONS) and activation_of(n) in (Act.RELU, Act.RELU6):
+    if isinstance(n, op.FusesActivation) and activation_of(n) in (Act.RELU, Act.RELU6):
         return True
     return quantization.zero_points == (np.iinfo(n.type.dtype.numpy).min,)

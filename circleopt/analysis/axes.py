@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints
 from circleopt.errors import ShapeError
-from circleopt.nodes import Node
-from circleopt.types import Dim, DType
+from circleopt.nodes import Node, i32
+from circleopt.types import Dim, DType, Shape, dim
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -18,25 +20,8 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def single_axis(node: Node, rank: int | None) -> int | None:
-    """The axis that an operand names, counted from the front."""
-    known = ints(node)
-    if known is None or rank is None:
-        return None
-    if len(known) != 1:
-        raise ShapeError(f"one axis is needed, not {list(known)}")
-    return axis_of(known[0], rank)
-
-
-def reduced_axes(n: op.Reduce) -> list[int] | None:
-    """The axes that a reduction removes: counted from the front, sorted, each once."""
-    axes, rank = ints(n.axes), n.x.type.rank
-    if axes is None or rank is None:
-        return None
-    return sorted({axis_of(axis, rank) for axis in axes}) if rank else []
-
-
-Perm = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
+Perm: TypeAlias = tuple[int, ...]
 
 
 @cache
@@ -69,3 +54,61 @@ def permutation(n: op.Transpose) -> tuple[int, ...] | None:
     if sorted(axes) != list(range(rank)):
         raise ShapeError(f"perm {list(perm)} does not reorder {rank} axes")
     return axes
+
+
+# Where each operator names its axes. Gather's `axis` is an option, and Split's is an operand.
+_AXIS_OPTION = (op.Concatenation, op.Gather, op.OneHot, op.Pack, op.Unpack)
+_AXIS_OPERAND = (op.ArgMax, op.ArgMin, op.Cumsum, op.ExpandDims, op.ReverseV2, op.Split, op.SplitV)
+_ADDS_AXIS = (op.ExpandDims, op.OneHot, op.Pack)  # these count it among the result's axes
+
+
+def named_axes(n: Any) -> list[int] | None:
+    """The axes that an operator works along: counted from the front, sorted, each once."""
+    if isinstance(n, op.Reduce):
+        axes, rank = ints(n.axes), n.x.type.rank
+    elif isinstance(n, _AXIS_OPTION + _AXIS_OPERAND):
+        axes = ints(n.axis) if isinstance(n, _AXIS_OPERAND) else (n.axis,)
+        data: Any = n.x if isinstance(n, op.Split) else n.operands[0]
+        rank = data.type.rank
+    else:
+        return None
+    if axes is None or rank is None:
+        return None
+    rank += isinstance(n, _ADDS_AXIS)
+    return sorted({axis_of(axis, rank) for axis in axes}) if rank else []
+
+
+def named_axis(n: Node) -> int | None:
+    """The one axis that an operator works along, if that is known."""
+    axes = named_axes(n)
+    return axes[0] if axes and len(axes) == 1 else None
+
+
+def axis_field(n: Any, axes: Sequence[int]) -> dict[str, Any]:
+    """The argument to `with_fields` that makes an operator name these axes."""
+    if isinstance(n, op.Reduce):
+        return {"axes": i32(sorted(axes))}
+    if isinstance(n, _AXIS_OPTION):
+        return {"axis": axes[0]}
+    return {"axis": i32(axes if n.axis.type.rank else axes[0])}
+
+
+def axis_groups(before: Shape, after: Shape) -> list[tuple[Axes, Axes]]:
+    """The shortest runs of axes that a Reshape turns into each other, leaving out size 1."""
+    old, new = ([a for a, size in enumerate(shape) if size != 1] for shape in (before, after))
+    if not old or not new:
+        return [(tuple(old), tuple(new))] if old or new else []
+    heads, tails = _products([after[axis] for axis in new])
+    cuts = [(0, 0)]
+    for i, (head, tail) in enumerate(zip(*_products([before[a] for a in old]), strict=True), 1):
+        for j in range(cuts[-1][1], len(heads)):
+            if (head is not None and head == heads[j]) or (tail is not None and tail == tails[j]):
+                cuts.append((i, j + 1))
+                break
+    cuts.append((len(old), len(new)))
+    return [(tuple(old[a:c]), tuple(new[b:d])) for (a, b), (c, d) in pairwise(cuts)]
+
+
+def _products(sizes: list[Dim]) -> tuple[list[Dim], list[Dim]]:
+    """At each place between two axes, the elements that the axes before and after it span."""
+    return list(accumulate(sizes[:-1], dim.mul)), list(accumulate(sizes[:0:-1], dim.mul))[::-1]

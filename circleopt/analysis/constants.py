@@ -43,7 +43,7 @@ def float_constant(n: Node | None) -> Const | None:
 
 
 def is_weight(node: Node) -> bool:
-    """Runtimes unpack a stored weight once, so that result is no activation either."""
+    """Whether it is a constant, or only unpacks one, which runtimes do once."""
     while isinstance(node, op.Dequantize | op.Densify):
         node = node.x
     return isinstance(node, op.Const | op.Encoded)

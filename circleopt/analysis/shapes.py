@@ -29,7 +29,7 @@ def reshape_target(n: op.Reshape) -> tuple[Dim, ...] | None:
     return () if n.new_shape in (None, (0,)) else tuple(n.new_shape or ())
 
 
-def spreads_over(small: Shape | None, shape: Shape | None) -> bool:
+def broadcasts_to(small: Shape | None, shape: Shape | None) -> bool:
     """Whether broadcasting `small` against `shape` is sure to give `shape`."""
     if small is None or shape is None:
         return small == ()

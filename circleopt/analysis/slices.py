@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import single_axis
+from circleopt.analysis.axes import named_axis
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.strided_slice import strided_slice_steps
@@ -106,12 +106,11 @@ def _gathered(n: op.Gather) -> Section | None:
 
 def _part(n: op.Split | op.SplitV | op.Unpack, index: int) -> Section | None:
     whole = Section.whole(n.x)
-    rank = len(whole.spans)
-    if isinstance(n, op.Unpack):
-        return whole.with_span(n.axis % rank, Span(index, 1))
-    axis = single_axis(n.axis, rank)
+    rank, axis = len(whole.spans), named_axis(n)
     if axis is None or (isinstance(n, op.SplitV) and ints(n.sizes) is None):
         return None
+    if isinstance(n, op.Unpack):
+        return whole.with_span(axis, Span(index, 1))
     sizes: Any = [(part.type.shape or [None] * rank)[axis] for part in n.results[: index + 1]]
     section = whole.with_span(axis, Span(dim.add(*sizes[:-1]), sizes[-1]))  # type: ignore[arg-type]
     return section if section.is_constant() else None

@@ -19,9 +19,13 @@ class Window(NamedTuple):
     extent: int
     stride: int
 
+    def same_margins(self, size: int) -> tuple[int, int]:
+        """How much SAME padding puts before the first element, and after the last."""
+        total = max((size - 1) // self.stride * self.stride + self.extent - size, 0)
+        return total // 2, total - total // 2
+
     def same_margin(self, size: int) -> int:
-        """How much SAME padding puts before the first element."""
-        return max((size - 1) // self.stride * self.stride + self.extent - size, 0) // 2
+        return self.same_margins(size)[0]
 
     def places(self, size: int) -> int:
         """Without padding."""

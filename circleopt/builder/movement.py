@@ -1,4 +1,4 @@
-"""Small graphs that many passes need to make. Nothing here touches a graph."""
+"""Reshapes and Transposes."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from circleopt.analysis.axes import identity, moves_data
 from circleopt.analysis.constants import stored_constant
-from circleopt.analysis.shapes import known_shape
+from circleopt.analysis.quantization import has_one_scale
 from circleopt.nodes import Const, Dequantize, Node, Reshape, Transpose, i32
 from circleopt.shape_infer import typed
-from circleopt.types import Dim, Shape, Type
+from circleopt.types import Dim, Type
 
 
 def reshape_sizes(shape: Sequence[Dim] | None) -> list[int] | None:
@@ -20,10 +20,21 @@ def reshape_sizes(shape: Sequence[Dim] | None) -> list[int] | None:
     return None if sizes.count(-1) > 1 or (-1 in sizes and 0 in sizes) else sizes
 
 
-def reshape(x: Node, shape: Sequence[Dim] | None) -> Reshape | None:
-    """A Reshape of `x` to `shape`, or None where no constant can say that shape."""
-    sizes = reshape_sizes(shape)
-    return None if sizes is None else Reshape(x, i32(sizes), type=x.type.with_shape(shape))
+def reshape(x: Node, shape: Sequence[Dim] | None) -> Node | None:
+    """`x` under this shape; a constant is simply stored that way.
+
+    None where no constant can say the shape, or a quantized axis would be lost.
+    """
+    typed(x)
+    if shape is not None and None not in shape and x.type.shape == tuple(shape):
+        return x
+    sizes, stored = reshape_sizes(shape), stored_constant(x)
+    if sizes is None or not has_one_scale(stored or x):
+        return None
+    if stored and -1 not in sizes:
+        stored = stored.with_fields(type=stored.type.with_shape(sizes))
+        return stored if isinstance(x, Const) else typed(x.with_fields(x=stored))
+    return Reshape(x, i32(sizes), type=x.type.with_shape(shape))
 
 
 def permuted_constant(node: Node, perm: Sequence[int]) -> Node:
@@ -51,16 +62,3 @@ def transpose(x: Node, perm: Sequence[int]) -> Node:
     if stored_constant(x):
         return permuted_constant(x, perm)
     return Transpose(x, i32(perm))
-
-
-def viewed(x: Node, shape: Sequence[Dim] | None) -> Node | None:
-    """`x` under this shape: itself if it has it, or a Reshape if a constant can say it."""
-    return x if shape is not None and known_shape(typed(x)) == tuple(shape) else reshape(x, shape)
-
-
-def reshaped_constant(node: Node, shape: Shape) -> Node:
-    """A `stored_constant` that is quantized per tensor at most, under another shape."""
-    if isinstance(node, Dequantize):
-        return node.with_fields(x=reshaped_constant(node.x, shape))
-    assert isinstance(node, Const)
-    return node.with_fields(type=node.type.with_shape(shape))

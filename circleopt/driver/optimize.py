@@ -18,9 +18,9 @@ from circleopt.nodes import Node
 from circleopt.passes.circle2circle import EDITS, SETTINGS
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.report.summary import Figures, Summary
-from circleopt.rewriting.replace import restricted
 from circleopt.rewriting.runner import Pass, PhaseListener
 from circleopt.shape_infer import infer_untyped
+from circleopt.targets.selection import select_target
 from circleopt.validate import guarding
 from circleopt.verification.verdict import VerificationError
 
@@ -130,14 +130,13 @@ def _change(
 ) -> int:
     """Returns how many regions were outlined."""
     if target is None:
-        run_stages(module, stages, listeners)
+        run_stages(module, stages, select_target(module.format), listeners)
         return 0
-    from circleopt.passes.legalize.legalizer import Legalizer
+    from circleopt.passes.legalize.legalizer import legalizing_stages
     from circleopt.passes.legalize.partition import outline_regions
 
-    legalizer = Legalizer(target)
-    with restricted(legalizer.permits):
-        run_stages(module, legalizer.around(stages), listeners)
+    stages = legalizing_stages(stages, target)
+    run_stages(module, stages, select_target(module.format, target), listeners)
     return outline_regions(module, target) if partition and not reason_to_leave(module) else 0
 
 

@@ -13,8 +13,10 @@ from circleopt.passes.registry import find_pass
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.passes.simplify.litert_inplace_workaround import copy_shared_views
 from circleopt.passes.symbolic_axes import unknown_axes_named
+from circleopt.rewriting.context import Context
 from circleopt.rewriting.runner import Pass, PhaseListener, PhaseRunner
 from circleopt.shape_infer.arrays import suits
+from circleopt.targets.target import Target
 
 
 def select_stages(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> list[list[Pass]]:
@@ -32,14 +34,18 @@ def select_stages(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> l
 
 
 def run_stages(
-    module: Module, stages: Sequence[Sequence[Pass]], listeners: Sequence[PhaseListener] = ()
+    module: Module,
+    stages: Sequence[Sequence[Pass]],
+    target: Target,
+    listeners: Sequence[PhaseListener],
 ) -> None:
     if stages and (reason := reason_to_leave(module)):
         warn(f"not optimized: {reason}")
     elif stages:
+        context = Context(module.graphs, target)
         for graph in _safe_graphs(module):
             with unknown_axes_named(graph):
-                runner = PhaseRunner(graph, listeners=listeners)
+                runner = PhaseRunner(graph, listeners=listeners, context=context)
                 if sum(map(runner.run, stages)):
                     runner.run([copy_shared_views])  # any pass can make the need for it
         module.gather_graphs()
@@ -58,13 +64,11 @@ def reason_to_leave(module: Module) -> str | None:
 
 def _safe_graphs(module: Module) -> Iterator[Graph]:
     """The graphs whose declared types can be trusted, callers first."""
-    called = {callee for graph in module.graphs for n in graph.nodes for callee in n.subgraphs}
-    roots = [graph for graph in module.graphs if graph not in called or graph is module.main]
     calls = [node for graph in module.graphs for node in graph.nodes if node.subgraph_options]
     unsafe = set(
         reachable_graphs(g for call in calls if not _keeps_to_types(call) for g in call.subgraphs)
     )
-    for graph in reachable_graphs(roots):
+    for graph in reachable_graphs(module.entry_graphs()):
         if graph in module.graphs and not graph.protected and graph not in unsafe:
             yield graph
 

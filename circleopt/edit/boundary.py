@@ -11,7 +11,6 @@ from circleopt.analysis.axes import permutation
 from circleopt.edit.guard import all_or_nothing, note_change
 from circleopt.edit.ports import (
     Directory,
-    entry_graphs,
     set_ports,
     shape_extras,
     stand_ins,
@@ -85,7 +84,7 @@ def set_io_layout(
     if layout != "nhwc":
         raise UsageError(f"there is no layout {layout!r}; there is 'nhwc'")
     changed = False
-    for graph in entry_graphs(module):
+    for graph in module.entry_graphs():
         ports = (*(graph.inputs if inputs else ()), *(graph.outputs if outputs else ()))
         found = {node: _is_channel_last(node) for node in ports if _type_of(node).rank == 4}
         chosen = [node for node, last in found.items() if not last]
@@ -152,7 +151,7 @@ def strip_io_quantization(module: Module) -> dict[str, Type]:
     Returns the new type of each input and output that changed, with its scale and zero point.
     """
     changed: dict[str, Type] = {}
-    for graph in entry_graphs(module):
+    for graph in module.entry_graphs():
         heirs: dict[Node, Node] = {}
         for port in graph.inputs:
             users = port.users

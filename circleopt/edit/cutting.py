@@ -9,7 +9,6 @@ from circleopt import nodes as op
 from circleopt.edit.guard import all_or_nothing, note_change
 from circleopt.edit.ports import (
     Directory,
-    entry_graphs,
     set_ports,
     shape_extras,
     stand_ins,
@@ -90,7 +89,7 @@ def _needed(module: Module, graph: Graph) -> set[Node]:
                 writers.setdefault(state, []).append(node)
     stack: list[Node] = list(graph.outputs)
     for state in _state(
-        n for other in entry_graphs(module) if other is not graph for n in other.nodes
+        n for other in module.entry_graphs() if other is not graph for n in other.nodes
     ):
         stack += writers.pop(state, ())
     needed: set[Node] = set()

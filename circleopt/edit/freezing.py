@@ -65,12 +65,6 @@ def _has_unknown_size(node: Node) -> bool:
     return computed and (node.type.shape is None or None in node.type.shape)
 
 
-def copied(graph: Graph) -> Graph:
-    """A callee of one's own: others may call the original."""
-    twin = object.__new__(Graph)
-    return graph.copy_into(twin, {}, graph.name, graph.attributes, graph.inputs, graph.outputs)
-
-
 def with_callees(call: Node, callees: Sequence[Graph]) -> Node:
     """Put in the place of `call` one that runs these graphs."""
     graph = call.graph
@@ -95,17 +89,11 @@ def _specialized_callees(
         # Only a size that every round hands on unchanged is fixed.
         while True:
             body = _specialized(call.body_subgraph, passed, specialized)
-            lasting = list(map(_common, passed, body.type.outputs))
+            lasting = list(map(Type.common, passed, body.type.outputs))
             if lasting == passed:
                 break
             passed = lasting
     return [_specialized(callee, passed, specialized) for callee in call.subgraphs]
-
-
-def _common(a: Type, b: Type) -> Type:
-    if a.shape is None or b.shape is None or a.rank != b.rank:
-        return a.with_shape(None)
-    return a.with_shape(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
 
 
 def _specialized(callee: Graph, passed: Sequence[Type], specialized: _Specialized) -> Graph:
@@ -113,14 +101,12 @@ def _specialized(callee: Graph, passed: Sequence[Type], specialized: _Specialize
     if callee.protected or len(passed) != len(callee.inputs) or not suits(callee, passed):
         return callee
     types = tuple(
-        settle(
-            declared, t.with_shape(t.shape and [s if isinstance(s, int) else None for s in t.shape])
-        )
+        settle(declared, t.without_names())
         for declared, t in zip(callee.type.inputs, passed, strict=True)
     )
     if types != callee.type.inputs and (callee, types) not in specialized:
         specialized[callee, types] = callee
-        twin = copied(callee)
+        twin = callee.copy()
         with suppress(ShapeError):  # a branch that these sizes never take
             pairs = zip(twin.inputs, types, strict=True)
             freeze(twin, {node: type.shape for node, type in pairs}, {}, specialized)

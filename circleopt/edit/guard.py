@@ -7,9 +7,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
-from circleopt.edit.ports import entry_graphs
 from circleopt.errors import CircleOptWarning, UsageError, warn
-from circleopt.graph import Graph, reachable_graphs
+from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.shape_infer import infer_untyped
 
@@ -26,11 +25,10 @@ def all_or_nothing(
         module.gather_graphs()
         for graph in reversed(module.graphs):
             infer_untyped(graph)
-        entries = entry_graphs(module)
+        entries = module.entry_graphs()
         result = edit(module, *args, **kwargs)
         module.gather_graphs()
-        in_use = set(reachable_graphs(entries))
-        module.graphs = [graph for graph in module.graphs if graph in in_use]
+        module.keep_only(entries)
         return result
 
     @wraps(edit)

@@ -14,20 +14,13 @@ from circleopt.types import Type
 LISTED_NAMES = 8
 
 
-def entry_graphs(module: Module) -> list[Graph]:
-    """The graphs that only an application calls."""
-    called = {callee for graph in module.graphs for n in graph.nodes for callee in n.subgraphs}
-    public = {module.main, *(signature.graph for signature in module.signatures)}
-    return [graph for graph in module.graphs if graph in public or graph not in called]
-
-
 class Directory:
     """The nodes that `among` picks from each entry graph, by name or by a signature's name."""
 
     def __init__(self, module: Module, kind: str, among: Callable[[Graph], Iterable[Node]]) -> None:
         self.kind = kind
         self.named: dict[str, dict[Graph, list[Node]]] = {}
-        for graph in entry_graphs(module):
+        for graph in module.entry_graphs():
             nodes = dict.fromkeys(among(graph))
             for node in nodes:
                 self.named.setdefault(node.name, {}).setdefault(graph, []).append(node)

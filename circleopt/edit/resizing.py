@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.axes import named_axes
 from circleopt.analysis.shapes import reshape_target
 from circleopt.builder.movement import reshape, reshape_sizes
 from circleopt.edit.factors import (
@@ -25,7 +25,7 @@ from circleopt.edit.factors import (
     old_size,
     regroup,
 )
-from circleopt.edit.freezing import copied, with_callees
+from circleopt.edit.freezing import with_callees
 from circleopt.edit.ports import shape_extras, stand_ins
 from circleopt.edit.respelling import Known, repeated, respelled
 from circleopt.edit.routes import FIXED, MIXED, Route, routes
@@ -140,7 +140,7 @@ class _Tracer:
                 node, kept = self._reshape(node)
             case op.FullyConnected(keep_num_dims=False) if node.x in self.traced:
                 kept = self._rows(node)
-            case op.Reduce() if self._sample_axes(node.x, reduced_axes(node) or ()):
+            case op.Reduce() if self._sample_axes(node.x, named_axes(node) or ()):
                 node, kept = self._reduce_each(node)
             case op.GatherNd() if self._sample_axes(node.x, [0]):
                 node, kept = self._gather_each(node)
@@ -276,7 +276,7 @@ class _Tracer:
 
     def _reduce_each(self, n: op.Reduce) -> tuple[Node, dict[int, Axis]]:
         """Converters fold a Squeeze into a reduction; each sample must get its own result."""
-        before, gone = self.axes(n.x), reduced_axes(n) or []
+        before, gone = self.axes(n.x), named_axes(n) or []
         gone = [axis for axis in gone if axis not in self._sample_axes(n.x, gone)]
         if any(has_samples(before[axis]) for axis in gone):
             raise ShapeError("it would mix samples")
@@ -304,7 +304,7 @@ class _Tracer:
             raise ShapeError("its condition would change size")
         if isinstance(n, op.StablehloComposite) and not all(f.samples for f in moving):
             raise ShapeError("its attributes may spell out the old sizes")
-        callees, returned = [copied(callee) for callee in n.subgraphs], []
+        callees, returned = [callee.copy() for callee in n.subgraphs], []
         for callee in callees:
             declared = [node.type.shape for node in callee.inputs]
             if callee.protected or declared != [tuple(map(old_size, axes)) for axes in passed]:

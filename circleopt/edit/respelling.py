@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.axes import named_axes
 from circleopt.analysis.constants import stored_constant
 from circleopt.edit.factors import Axis, changes, has_samples, new_size, old_size
 from circleopt.errors import ShapeError, printable, warn
@@ -124,7 +124,7 @@ def _mean(n: op.Mul | op.Div, known: Known) -> dict[str, Any]:
             total = total.x
         if not isinstance(total, op.Sum) or not isinstance(scale, Const):
             continue
-        axes = [known.axes(total.x)[axis] for axis in reduced_axes(total) or ()]
+        axes = [known.axes(total.x)[axis] for axis in named_axes(total) or ()]
         old, new = (dim.mul(*map(size, axes)) for size in (old_size, new_size))
         if old == new:
             continue

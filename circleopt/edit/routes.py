@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import permutation, reduced_axes, single_axis
+from circleopt.analysis.axes import named_axes, named_axis, permutation
 from circleopt.analysis.constants import ints
 from circleopt.analysis.strided_slice import strided_slice_steps
 from circleopt.nodes import Node
@@ -62,37 +62,22 @@ def _transpose(n: op.Transpose) -> list[Route]:
     return [[perm.index(axis) for axis in range(len(perm))]] if perm else []
 
 
-@routes(op.ExpandDims)
-def _expand_dims(n: op.ExpandDims) -> list[Route]:
-    axis = single_axis(n.axis, n.type.rank)
-    return [] if axis is None else [_around(n.x, axis)]
-
-
-@routes(op.Pack)
-def _pack(n: op.Pack) -> list[Route]:
-    return [_around(x, n.axis % (_rank(x) + 1)) for x in n.xs]
-
-
-@routes(op.OneHot)
-def _one_hot(n: op.OneHot) -> list[Route]:
-    return [_around(n.indices, n.axis % (_rank(n.indices) + 1))]
-
-
-@routes(op.Unpack)
-def _unpack(n: op.Unpack) -> list[Route]:
-    return [_without(n.x, [n.axis % max(_rank(n.x), 1)])]
+@routes(op.ExpandDims, op.Pack, op.OneHot)
+def _adding_an_axis(n: Any) -> list[Route]:
+    axis, xs = named_axis(n), n.xs if n.variadic else n.operands[:1]
+    return [] if axis is None else [_around(x, axis) for x in xs]
 
 
 @routes(op.Concatenation)
 def _concatenation(n: op.Concatenation) -> list[Route]:
-    return [_in_place(x, [n.axis, n.axis + _rank(x)] * (len(n.xs) > 1)) for x in n.xs]
+    return [_in_place(x, (len(n.xs) > 1 and named_axes(n)) or ()) for x in n.xs]
 
 
-@routes(op.Split, op.SplitV, op.Cumsum, op.ReverseV2)
-def _along_axis(n: op.Split | op.SplitV | op.Cumsum | op.ReverseV2) -> list[Route | None]:
-    if (axes := ints(n.axis)) is None:
+@routes(op.Split, op.SplitV, op.Cumsum, op.ReverseV2, op.Unpack, op.Reduce, op.ArgMax, op.ArgMin)
+def _along_axes(n: Any) -> list[Route | None]:
+    if (axes := named_axes(n)) is None:
         return []
-    route = _in_place(n.x, [axis % max(_rank(n.x), 1) for axis in axes])
+    route = (_in_place if _rank(n.results[0]) == _rank(n.x) else _without)(n.x, axes)
     return [None, route] if isinstance(n, op.Split) else [route]
 
 
@@ -139,18 +124,6 @@ def _gather_nd(n: op.GatherNd) -> list[Route]:
 @routes(op.EmbeddingLookup)
 def _embedding_lookup(n: op.EmbeddingLookup) -> list[Route]:
     return [range(_rank(n.indices))]
-
-
-@routes(op.Reduce)
-def _reduce(n: op.Reduce) -> list[Route]:
-    axes = reduced_axes(n)
-    return [] if axes is None else [(_in_place if n.keep_dims else _without)(n.x, axes)]
-
-
-@routes(op.ArgMax, op.ArgMin)
-def _arg_extreme(n: op.ArgMax | op.ArgMin) -> list[Route]:
-    axis = single_axis(n.axis, n.x.type.rank)
-    return [] if axis is None else [_without(n.x, [axis])]
 
 
 @routes(op.Softmax, op.LogSoftmax, op.L2Normalization, op.TopKV2)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from circleopt.edit.freezing import copied, freeze
+from circleopt.edit.freezing import freeze
 from circleopt.edit.guard import all_or_nothing, note_change
-from circleopt.edit.ports import Directory, entry_graphs, stand_ins, unknown
+from circleopt.edit.ports import Directory, stand_ins, unknown
 from circleopt.edit.resizing import resize
 from circleopt.errors import ShapeError, UsageError
 from circleopt.graph import Graph
@@ -44,7 +44,7 @@ def set_input_shapes(module: Module, shapes: Mapping[str, Sequence[int | str | N
 @all_or_nothing
 def set_dims(module: Module, sizes: Mapping[str, int]) -> None:
     """Freeze named axes of the inputs. Unless an axis has that name, "batch" is a leading `?`."""
-    graphs = entry_graphs(module)
+    graphs = module.entry_graphs()
     inputs = [node for graph in graphs for node in graph.inputs]
     known = [name for n in inputs for size in n.type.shape or () for name in dim.symbols(size)]
     unnamed = [
@@ -65,7 +65,7 @@ def set_dims(module: Module, sizes: Mapping[str, int]) -> None:
 @all_or_nothing
 def freeze_batch(module: Module, size: int = 1) -> None:
     """Freeze the first axis of each input in which it is dynamic."""
-    for graph in entry_graphs(module):
+    for graph in module.entry_graphs():
         batched = [n for n in graph.inputs if n.type.shape and not isinstance(n.type.shape[0], int)]
         _set_shapes(module, graph, {node: _with_batch(node, _size(size)) for node in batched}, {})
 
@@ -130,7 +130,7 @@ def _filled(declared: Shape, sizes: Sequence[Dim]) -> Shape:
 def _takes(graph: Graph, shapes: Mapping[Node, Shape], values: Mapping[str, Dim]) -> bool:
     if all(node.type.shape == shape for node, shape in shapes.items()):
         return True
-    twin = copied(graph)
+    twin = graph.copy()
     pairs = zip(graph.inputs, twin.inputs, strict=True)
     try:
         freeze(twin, {new: shapes[old] for old, new in pairs if old in shapes}, values)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import CLAMPS, HONOUR_ACTIVATIONS, RANGES
+from circleopt.analysis.activations import CLAMPS, RANGES, activation_of
 from circleopt.analysis.quantization import reinterprets
 from circleopt.errors import ShapeError
 from circleopt.nodes import Act, Const, Node
@@ -58,7 +58,7 @@ def can_evaluate(node: Node) -> bool:
         return False
     activation = getattr(node, "fused_activation_function", Act.NONE)
     if activation is not Act.NONE and not (
-        activation in CLAMPS and isinstance(node, HONOUR_ACTIVATIONS)
+        activation in CLAMPS and isinstance(node, op.FusesActivation)
     ):
         return False
     types = [x.type for x in (*node.operands, *node.results) if x is not None]
@@ -112,9 +112,9 @@ def _on_constants(node: Node, operands: Sequence[Array | None]) -> Node:
 def _finished(node: Node, array: Array, type: Type) -> Array:
     if type.static_shape is not None:
         array = array.reshape(type.static_shape)
-    if not isinstance(node, HONOUR_ACTIVATIONS):
+    if not isinstance(node, op.FusesActivation):
         return array
     # These kernels always clamp, so that an infinity becomes the largest finite number.
     limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
-    low, high = RANGES[node.fused_activation_function]
+    low, high = RANGES[activation_of(node)]
     return np.asarray(np.clip(array, max(low, limits.min), min(high, limits.max)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.windows import Window
 from circleopt.evaluate.engine import kernel
 from circleopt.evaluate.movement import within
 from circleopt.types.dtype import Array
@@ -21,11 +22,11 @@ def _biased(result: Array, bias: Array | None) -> Array:
 def _taps(n: Any, x: Array, window: tuple[int, ...], filler: float = 0) -> Iterator[Array]:
     """For each place in the window, row by row, the pixels that it meets."""
     dilations = getattr(n, "dilation_h_factor", 1), getattr(n, "dilation_w_factor", 1)
-    margins, runs = [], []
+    margins, runs, same = [], [], n.padding is op.Padding.SAME
     for axis, stride in enumerate((n.stride_h, n.stride_w)):
         span = (n.type.shape[axis + 1] - 1) * stride + 1
-        missing = max(span + (window[axis] - 1) * dilations[axis] - x.shape[axis + 1], 0)
-        margins.append((missing // 2, missing - missing // 2))
+        extent = (window[axis] - 1) * dilations[axis] + 1
+        margins.append(Window(extent, stride).same_margins(x.shape[axis + 1]) if same else (0, 0))
         starts = range(0, window[axis] * dilations[axis], dilations[axis])
         runs.append([slice(start, start + span, stride) for start in starts])
     padded = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=filler)

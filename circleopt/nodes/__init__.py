@@ -19,6 +19,7 @@ from circleopt.nodes.movement import *
 from circleopt.nodes.neural import *
 from circleopt.nodes.stablehlo import *
 from circleopt.nodes.state import *
+from circleopt.nodes.traits import *
 from circleopt.schema.options import ActivationFunctionType
 from circleopt.schema.options import MirrorPadMode as MirrorPadMode
 from circleopt.schema.options import Padding as Padding

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circleopt.nodes.base import Multiple, Node
+from circleopt.nodes.traits import Decides
 from circleopt.schema import options as opt
 
 
@@ -37,7 +38,7 @@ class OneHot(Node, opt.OneHotOptions, code="ONE_HOT"):
     off_value: Node
 
 
-class Where(Node, code="WHERE", table="WhereOptions"):
+class Where(Decides, code="WHERE", table="WhereOptions"):
     condition: Node
 
 
@@ -118,7 +119,7 @@ class UnsortedSegmentSum(
 ): ...
 
 
-class TopKV2(Multiple, code="TOPK_V2", table="TopKV2Options"):
+class TopKV2(Multiple, Decides, code="TOPK_V2", table="TopKV2Options"):
     """Gives the values and their indices."""
 
     x: Node
@@ -127,7 +128,7 @@ class TopKV2(Multiple, code="TOPK_V2", table="TopKV2Options"):
     result_count = 2
 
 
-class Unique(Multiple, opt.UniqueOptions, code="UNIQUE"):
+class Unique(Multiple, Decides, opt.UniqueOptions, code="UNIQUE"):
     """Gives the distinct values, and each element's index among them."""
 
     x: Node
@@ -136,7 +137,7 @@ class Unique(Multiple, opt.UniqueOptions, code="UNIQUE"):
 
 
 class NonMaxSuppressionV4(
-    Multiple, code="NON_MAX_SUPPRESSION_V4", table="NonMaxSuppressionV4Options"
+    Multiple, Decides, code="NON_MAX_SUPPRESSION_V4", table="NonMaxSuppressionV4Options"
 ):
     boxes: Node
     scores: Node
@@ -148,7 +149,7 @@ class NonMaxSuppressionV4(
 
 
 class NonMaxSuppressionV5(
-    Multiple, code="NON_MAX_SUPPRESSION_V5", table="NonMaxSuppressionV5Options"
+    Multiple, Decides, code="NON_MAX_SUPPRESSION_V5", table="NonMaxSuppressionV5Options"
 ):
     boxes: Node
     scores: Node

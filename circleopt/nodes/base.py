@@ -10,13 +10,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 from circleopt.errors import UsageError, printable, suggestion
-from circleopt.schema import Options
+from circleopt.schema import Graph, Options
 from circleopt.types import UNTYPED, Dim, Type
 
 if TYPE_CHECKING:
     from dataclasses import KW_ONLY
-
-    from circleopt.graph import Graph
 
 OPERATORS: dict[str, type[Node]] = {}
 """The class of each builtin operator, by its name in the schemas."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 DEFERRED_FROM_BYTES = 1 << 20
 MAX_INTS = 4096
+
+Fact = TypeVar("Fact")
 
 
 class Leaf(Node):
@@ -79,14 +81,16 @@ class Const(Leaf):
         vars(self).update(data=data, name=name, type=type, extras=extras, operands=(), uses={})
 
     @classmethod
-    def computed(cls, type: Type, compute: Callable[[], Array], name: str = "") -> Const:
+    def computed(
+        cls, type: Type, compute: Callable[[], Array], name: str = "", steps: int = 1
+    ) -> Const:
         """A constant made from others. A large one is computed when read, and not kept."""
         size = type.byte_count()
 
         def stored() -> memoryview:
             return type.dtype.pack(compute())
 
-        data = Blob.deferred(size, stored) if size >= DEFERRED_FROM_BYTES else Blob(stored())
+        data = Blob.deferred(size, stored, steps) if size >= DEFERRED_FROM_BYTES else Blob(stored())
         return cls(data, type=type, name=name)
 
     def _remade(self, fields: dict[str, Any], reshaped: bool) -> Self:
@@ -109,6 +113,13 @@ class Const(Leaf):
     def array(self) -> Array:
         """The stored values, read-only and not dequantized."""
         return self.type.dtype.unpack(self.data.view(), math.prod(self.shape)).reshape(self.shape)
+
+    def derived(self, compute: Callable[[Const], Fact]) -> Fact:
+        """`compute(self)`, computed once: a constant never changes."""
+        facts: dict[object, Fact] = vars(self).setdefault("_facts", {})
+        if compute not in facts:
+            facts[compute] = compute(self)
+        return facts[compute]
 
     @cached_property
     def ints(self) -> tuple[int, ...] | None:

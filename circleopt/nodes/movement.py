@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from circleopt.nodes.base import Multiple, Node
+from circleopt.nodes.traits import Selects
 from circleopt.schema import options as opt
 
 
@@ -13,10 +14,8 @@ class Movement(Node):
     """Copies stored values, so the result is quantized as the data operands are."""
 
 
-class View(Movement):
+class View(Movement, Selects):
     """The same elements in the same order, under another shape."""
-
-    x: Node
 
 
 class Reshape(View, opt.ReshapeOptions, code="RESHAPE"):
@@ -32,23 +31,19 @@ class ExpandDims(View, code="EXPAND_DIMS", table="ExpandDimsOptions"):
     axis: Node
 
 
-class Transpose(Movement, code="TRANSPOSE", table="TransposeOptions"):
-    x: Node
+class Transpose(Movement, Selects, code="TRANSPOSE", table="TransposeOptions"):
     perm: Node
 
 
-class BroadcastTo(Movement, code="BROADCAST_TO", table="BroadcastToOptions"):
-    x: Node
+class BroadcastTo(Movement, Selects, code="BROADCAST_TO", table="BroadcastToOptions"):
     shape: Node
 
 
-class Tile(Movement, code="TILE", table="TileOptions"):
-    x: Node
+class Tile(Movement, Selects, code="TILE", table="TileOptions"):
     multiples: Node
 
 
-class ReverseV2(Movement, code="REVERSE_V2", table="ReverseV2Options"):
-    x: Node
+class ReverseV2(Movement, Selects, code="REVERSE_V2", table="ReverseV2Options"):
     axis: Node
 
 
@@ -57,26 +52,22 @@ class ReverseSequence(Movement, opt.ReverseSequenceOptions, code="REVERSE_SEQUEN
     lengths: Node
 
 
-class Slice(Movement, code="SLICE", table="SliceOptions"):
-    x: Node
+class Slice(Movement, Selects, code="SLICE", table="SliceOptions"):
     begin: Node
     size: Node
 
 
-class StridedSlice(Movement, opt.StridedSliceOptions, code="STRIDED_SLICE"):
-    x: Node
+class StridedSlice(Movement, Selects, opt.StridedSliceOptions, code="STRIDED_SLICE"):
     begin: Node
     end: Node
     strides: Node
 
 
-class Gather(Movement, opt.GatherOptions, code="GATHER"):
-    x: Node
+class Gather(Movement, Selects, opt.GatherOptions, code="GATHER"):
     indices: Node
 
 
-class GatherNd(Movement, code="GATHER_ND", table="GatherNdOptions"):
-    x: Node
+class GatherNd(Movement, Selects, code="GATHER_ND", table="GatherNdOptions"):
     indices: Node
 
 
@@ -95,15 +86,13 @@ class PadV2(Padded, code="PADV2", table="PadV2Options"):
     value: Node | None = None
 
 
-class MirrorPad(Padded, opt.MirrorPadOptions, code="MIRROR_PAD"): ...
+class MirrorPad(Padded, Selects, opt.MirrorPadOptions, code="MIRROR_PAD"): ...
 
 
-class DepthToSpace(Movement, opt.DepthToSpaceOptions, code="DEPTH_TO_SPACE"):
-    x: Node
+class DepthToSpace(Movement, Selects, opt.DepthToSpaceOptions, code="DEPTH_TO_SPACE"): ...
 
 
-class SpaceToDepth(Movement, opt.SpaceToDepthOptions, code="SPACE_TO_DEPTH"):
-    x: Node
+class SpaceToDepth(Movement, Selects, opt.SpaceToDepthOptions, code="SPACE_TO_DEPTH"): ...
 
 
 class SpaceToBatchNd(Movement, code="SPACE_TO_BATCH_ND", table="SpaceToBatchNDOptions"):

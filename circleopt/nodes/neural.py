@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from circleopt.nodes.base import Node
+from circleopt.nodes.traits import Decides, FusesActivation, Selects
 from circleopt.schema import options as opt
 
 
-class Conv2D(Node, opt.Conv2DOptions, code="CONV_2D"):
+class Conv2D(FusesActivation, opt.Conv2DOptions, code="CONV_2D"):
     """`filter` is [out, height, width, in / groups]."""
 
     x: Node
@@ -14,7 +15,7 @@ class Conv2D(Node, opt.Conv2DOptions, code="CONV_2D"):
     bias: Node | None = None
 
 
-class DepthwiseConv2D(Node, opt.DepthwiseConv2DOptions, code="DEPTHWISE_CONV_2D"):
+class DepthwiseConv2D(FusesActivation, opt.DepthwiseConv2DOptions, code="DEPTHWISE_CONV_2D"):
     """`filter` is [1, height, width, out]."""
 
     x: Node
@@ -22,7 +23,7 @@ class DepthwiseConv2D(Node, opt.DepthwiseConv2DOptions, code="DEPTHWISE_CONV_2D"
     bias: Node | None = None
 
 
-class TransposeConv(Node, opt.TransposeConvOptions, code="TRANSPOSE_CONV"):
+class TransposeConv(FusesActivation, opt.TransposeConvOptions, code="TRANSPOSE_CONV"):
     """`filter` is [out, height, width, in]."""
 
     output_shape: Node
@@ -31,7 +32,7 @@ class TransposeConv(Node, opt.TransposeConvOptions, code="TRANSPOSE_CONV"):
     bias: Node | None = None
 
 
-class Conv3D(Node, opt.Conv3DOptions, code="CONV_3D"):
+class Conv3D(FusesActivation, opt.Conv3DOptions, code="CONV_3D"):
     """`filter` is [depth, height, width, in, out]."""
 
     x: Node
@@ -48,7 +49,7 @@ class Conv3DTranspose(Node, opt.Conv3DOptions, code="CONV_3D_TRANSPOSE"):
     bias: Node | None = None
 
 
-class FullyConnected(Node, opt.FullyConnectedOptions, code="FULLY_CONNECTED"):
+class FullyConnected(FusesActivation, opt.FullyConnectedOptions, code="FULLY_CONNECTED"):
     """`weights` is [out, in]. Without `keep_num_dims`, `x` is read as [-1, in]."""
 
     x: Node
@@ -67,13 +68,13 @@ class Pool(Node, opt.Pool2DOptions):
     x: Node
 
 
-class AveragePool2D(Pool, code="AVERAGE_POOL_2D"): ...
+class AveragePool2D(Pool, FusesActivation, code="AVERAGE_POOL_2D"): ...
 
 
 class L2Pool2D(Pool, code="L2_POOL_2D"): ...
 
 
-class MaxPool2D(Pool, code="MAX_POOL_2D"): ...
+class MaxPool2D(Pool, FusesActivation, code="MAX_POOL_2D"): ...
 
 
 class Resize(Node):
@@ -85,7 +86,7 @@ class ResizeBilinear(Resize, opt.ResizeBilinearOptions, code="RESIZE_BILINEAR"):
 
 
 class ResizeNearestNeighbor(
-    Resize, opt.ResizeNearestNeighborOptions, code="RESIZE_NEAREST_NEIGHBOR"
+    Resize, Selects, opt.ResizeNearestNeighborOptions, code="RESIZE_NEAREST_NEIGHBOR"
 ): ...
 
 
@@ -116,7 +117,7 @@ class RmsNorm(Rowwise, opt.RmsNormOptions, code="RMS_NORM"):
     circle_only = True
 
 
-class InstanceNorm(Node, opt.InstanceNormOptions, code="INSTANCE_NORM"):
+class InstanceNorm(FusesActivation, opt.InstanceNormOptions, code="INSTANCE_NORM"):
     x: Node
     gamma: Node
     beta: Node
@@ -158,12 +159,12 @@ class ReduceProd(Reduce, code="REDUCE_PROD"): ...
 class Sum(Reduce, code="SUM"): ...
 
 
-class ArgMax(Node, opt.ArgMaxOptions, code="ARG_MAX"):
+class ArgMax(Decides, opt.ArgMaxOptions, code="ARG_MAX"):
     x: Node
     axis: Node
 
 
-class ArgMin(Node, opt.ArgMinOptions, code="ARG_MIN"):
+class ArgMin(Decides, opt.ArgMinOptions, code="ARG_MIN"):
     x: Node
     axis: Node
 

@@ -7,11 +7,11 @@ from circleopt.nodes import Node
 from circleopt.passes.fuse.affine import affine_operand
 from circleopt.passes.fuse.affine_into_producer import fuse_affine_backward
 from circleopt.passes.fuse.batch_norm import affine_before_fully_connected, batch_norm_after
-from circleopt.passes.fuse.merge_layers import merge_added_layers
+from circleopt.passes.fuse.merge_branches import merge_added_layers
 from circleopt.passes.simplify.arithmetic import merge_reductions, remove_neutral_operand
 from circleopt.passes.simplify.folding import fold_constants
 from circleopt.passes.simplify.views import remove_idle_movement
-from circleopt.rewriting.runner import Rewrite
+from circleopt.rewriting.passes import Rewrite
 
 O1 = """
     common_subexpression_elimination fold_add_v2 fold_cast fold_densify fold_dequantize fold_dwconv

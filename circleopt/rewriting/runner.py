@@ -8,19 +8,18 @@ not what the graph does.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from enum import Enum
 from heapq import heappop, heappush
+from inspect import signature
 from itertools import count
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
-from circleopt.errors import CircleOptError, InternalError, ShapeError, UsageError
+from circleopt.errors import CircleOptError, InternalError, ShapeError
 from circleopt.graph import Graph
 from circleopt.nodes import Node
-from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.context import Context
 from circleopt.shape_infer import infer_untyped
-
-Replacement: TypeAlias = Node | Sequence[Node] | None
 
 BASE_BUDGET = 1000
 CHANGES_PER_NODE = 50
@@ -34,76 +33,31 @@ class Pass(Protocol):
         """Change the graph or not, and say which."""
 
 
-class LocalPass:
-    """A pass that looks at one node at a time, of the classes in `roots`."""
+class BuiltPass:
+    """A pass made of a function, which gets the run's context if it has a `context` parameter.
+
+    With `roots` the function is given each node of those classes, and otherwise the whole graph.
+    An `inexact` pass regroups float arithmetic, which is refused ahead of a rounding step.
+    """
 
     def __init__(
         self,
-        name: str,
-        roots: tuple[type[Node], ...],
-        visit: Callable[[Any], bool],
-        doc: str | None = None,
+        function: Callable[..., Any],
+        roots: tuple[type[Node], ...] = (),
+        inexact: bool = False,
     ) -> None:
-        self.name, self.roots, self.visit, self.__doc__ = name, roots, visit, doc
+        self.name, self.__doc__ = function.__name__, function.__doc__
+        self.function, self.roots, self.inexact = function, roots, inexact
+        self.call: Callable[[Any, Context], Any] = lambda subject, context: function(subject)
+        if "context" in signature(function).parameters:
+            self.call = function
+
+    def apply(self, subject: Any, context: Context) -> bool:
+        return bool(self.call(subject, context))
 
     def run(self, graph: Graph) -> bool:
         """Apply this pass alone until it finds no more to do; returns whether it found any."""
         return PhaseRunner(graph).run([self])
-
-    def __repr__(self) -> str:
-        return f"<pass {self.name}>"
-
-
-class Rewrite(LocalPass):
-    """A local pass made of a function that proposes a node's replacement."""
-
-    def __init__(
-        self,
-        name: str,
-        roots: tuple[type[Node], ...],
-        propose: Callable[[Any], Replacement],
-        doc: str | None = None,
-    ) -> None:
-        super().__init__(name, roots, self._apply, doc)
-        self.propose = propose
-
-    def _apply(self, node: Node) -> bool:
-        new = self.propose(node)
-        return new is not None and try_replace(node, new)
-
-    def part(
-        self, name: str, doc: str, *roots: type[Node], when: Callable[[Any], object] | None = None
-    ) -> Rewrite:
-        """This rewrite under another name, for only these classes and nodes that suit `when`."""
-
-        def propose(node: Node) -> Replacement:
-            return self.propose(node) if when is None or when(node) else None
-
-        return Rewrite(name, roots or self.roots, propose, doc)
-
-
-def rewrite(*roots: type[Node]) -> Callable[[Callable[[Any], Replacement]], Rewrite]:
-    """Make a pass of a function that takes a node of these classes and returns its replacement.
-
-    The function returns None to decline, and one node per result for an operator with several.
-    It never rewires, names or types anything.
-    """
-    if not roots or not all(isinstance(root, type) and issubclass(root, Node) for root in roots):
-        raise UsageError("@rewrite needs the node classes to look at, as in @rewrite(Transpose)")
-    return lambda propose: Rewrite(propose.__name__, roots, propose, propose.__doc__)
-
-
-class GraphPass:
-    """A pass made of a function that changes a whole graph and says whether it did."""
-
-    def __init__(self, change: Callable[[Graph], bool]) -> None:
-        self.name, self.__doc__, self._change = change.__name__, change.__doc__, change
-
-    def run(self, graph: Graph) -> bool:
-        if graph.protected:
-            return False
-        infer_untyped(graph)
-        return self._change(graph)
 
     def __repr__(self) -> str:
         return f"<pass {self.name}>"
@@ -137,8 +91,11 @@ class PhaseRunner:
         graph: Graph,
         strategy: PhaseStrategy = PhaseStrategy.RESTART,
         listeners: Iterable[PhaseListener] = (),
+        *,
+        context: Context | None = None,
     ) -> None:
         self.graph, self.strategy, self.listeners = graph, strategy, list(listeners)
+        self.context = context
 
     def run(self, passes: Iterable[Pass]) -> bool:
         """Returns whether anything changed."""
@@ -156,7 +113,8 @@ class _Work:
 
     def __init__(self, owner: Pass, index: int) -> None:
         self.owner, self.bit = owner, 1 << index
-        self.local = owner if isinstance(owner, LocalPass) else None
+        self.built = owner if isinstance(owner, BuiltPass) else None
+        self.roots = self.built.roots if self.built else ()
         self.sweep: list[Node] = []  # the rest of a look at every node, last first
         self.woken: list[tuple[int, int, Node]] = []  # a heap
         self.queued: set[Node] = set()
@@ -176,10 +134,11 @@ class _Work:
 class _Phase:
     def __init__(self, runner: PhaseRunner, passes: list[Pass], journal: list[Node]) -> None:
         self.graph, self.listeners, self.journal = runner.graph, runner.listeners, journal
+        self.context = runner.context or Context.of(runner.graph)
         self.restart = runner.strategy is PhaseStrategy.RESTART
         self.work = [_Work(each, index) for index, each in enumerate(passes)]
         # Sets of passes, a bit for each.
-        self.whole = sum(work.bit for work in self.work if work.local is None)
+        self.whole = sum(work.bit for work in self.work if not work.roots)
         self.unstarted = self.due = self.whole
         self.unswept = 0
         self.interested: dict[type, list[_Work]] = {}
@@ -192,7 +151,7 @@ class _Phase:
     def run(self) -> bool:
         # A pattern can reach further than a change wakes nodes, so each pass ends with a sweep.
         while True:
-            self.unswept = sum(w.bit for w in self.work if w.local and w.swept_at != self.changes)
+            self.unswept = sum(w.bit for w in self.work if w.roots and w.swept_at != self.changes)
             self.due |= self.unswept
             if not self.due:
                 return self.changes > 0
@@ -209,20 +168,21 @@ class _Phase:
 
     def _run_pass(self, work: _Work) -> None:
         before, graph, queued = self.changes, self.graph, work.queued
+        self.context.inexact = bool(work.built and work.built.inexact)
         if self.unswept & work.bit:
             self._begin_sweep(work)
         for listener in self.listeners:
             listener.begin_pass(work.owner, graph)
-        if work.local is None:
+        if not work.roots:
             self.unstarted &= ~work.bit
             self.due &= ~work.bit
-            if self._attempt(work.owner, work.owner.run, graph):
+            if self._attempt(work, graph):
                 self._count(work.owner, None)
         else:
             earlier = (work.bit - 1) & ~self.whole if self.restart else 0
             while queued and not self.due & earlier:
                 node = work.take()
-                if node.graph is graph and self._attempt(work.owner, work.local.visit, node):
+                if node.graph is graph and self._attempt(work, node):
                     self._count(work.owner, node)
             if not queued:
                 self.due &= ~work.bit
@@ -240,9 +200,11 @@ class _Phase:
         work.queued.update(work.sweep)
         self.unswept &= ~work.bit
 
-    def _attempt(self, current: Pass, step: Callable[[Any], bool], subject: Node | Graph) -> bool:
+    def _attempt(self, work: _Work, subject: Any) -> bool:
         try:
-            return step(subject)
+            return (
+                work.built.apply(subject, self.context) if work.built else work.owner.run(subject)
+            )
         except Exception as error:
             placed = isinstance(error, ShapeError) and error.problems[0].op is not None
             if placed or (
@@ -252,7 +214,7 @@ class _Phase:
                 raise
             place = self.graph.problem(subject).place if isinstance(subject, Node) else subject
             raise InternalError(
-                f"pass {current.name} failed at {place}: {type(error).__name__}: {error}"
+                f"pass {work.owner.name} failed at {place}: {type(error).__name__}: {error}"
             ) from error
 
     def _count(self, current: Pass, node: Node | None) -> None:
@@ -281,6 +243,6 @@ class _Phase:
     def _interested_in(self, cls: type) -> list[_Work]:
         if (interested := self.interested.get(cls)) is None:
             interested = self.interested[cls] = [
-                work for work in self.work if work.local and issubclass(cls, work.local.roots)
+                work for work in self.work if issubclass(cls, work.roots)
             ]
         return interested

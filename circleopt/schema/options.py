@@ -5,13 +5,11 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
-from circleopt.schema import Options
+from circleopt.schema import Graph, Options
 from circleopt.types import DType
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
-
-    from circleopt.graph import Graph
 
 
 class ActivationFunctionType(IntEnum):

@@ -202,13 +202,6 @@ def nothing(n: Node) -> list[Type]:
     return []
 
 
-def _either(a: Type, b: Type) -> Type:
-    """What is certain of a tensor that has one of two types."""
-    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
-        return a.with_shape(None)
-    return a.with_shape(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
-
-
 def _returned(graph: Graph, arguments: Sequence[Node]) -> list[Type]:
     """What a call gives. Runtimes resize a callee to its arguments, whatever it declares."""
     if len(arguments) != len(graph.inputs):
@@ -217,13 +210,7 @@ def _returned(graph: Graph, arguments: Sequence[Node]) -> list[Type]:
         )
     if not suits(graph, [argument.type for argument in arguments]):
         return [result.with_shape(None) for result in graph.type.outputs]
-    # The callee's axis names are its own.
-    return [
-        result.with_shape(
-            result.shape and [d if isinstance(d, int) else None for d in result.shape]
-        )
-        for result in graph.type.outputs
-    ]
+    return [result.without_names() for result in graph.type.outputs]
 
 
 def suits(graph: Graph, arguments: Sequence[Type]) -> bool:
@@ -247,7 +234,7 @@ def if_(n: op.If) -> list[Type]:
     then, otherwise = _returned(n.then_subgraph, n.inputs), _returned(n.else_subgraph, n.inputs)
     if len(then) != len(otherwise):
         raise ShapeError(f"its branches give {len(then)} and {len(otherwise)} outputs")
-    return list(map(_either, then, otherwise))
+    return list(map(Type.common, then, otherwise))
 
 
 @shape_rule(op.While)
@@ -256,7 +243,7 @@ def while_(n: op.While) -> list[Type]:
     after = _returned(n.body_subgraph, n.inputs)
     if len(after) != len(n.inputs):
         raise ShapeError(f"its body takes {len(n.inputs)} values and gives {len(after)}")
-    return [_either(x.type, result) for x, result in zip(n.inputs, after, strict=True)]
+    return [x.type.common(result) for x, result in zip(n.inputs, after, strict=True)]
 
 
 @shape_rule(op.StablehloComposite)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import axis_of, permutation, single_axis
+from circleopt.analysis.axes import axis_of, permutation
 from circleopt.analysis.constants import ints, values
 from circleopt.analysis.shapes import reshape_target
 from circleopt.errors import ShapeError
@@ -15,6 +15,7 @@ from circleopt.shape_infer.rules import (
     same_size,
     shape_of_rank,
     shape_rule,
+    single_axis,
     sizes_from,
     unknown_sizes,
 )

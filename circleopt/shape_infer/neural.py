@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import reduced_axes, single_axis
+from circleopt.analysis.axes import named_axes
 from circleopt.errors import ShapeError
 from circleopt.nodes import Node, Padding
 from circleopt.shape_infer.rules import (
@@ -14,6 +14,7 @@ from circleopt.shape_infer.rules import (
     same_size,
     shape_of_rank,
     shape_rule,
+    single_axis,
     sizes_from,
     unknown_sizes,
 )
@@ -134,7 +135,7 @@ def same(n: op.Rowwise) -> Type:
 
 @shape_rule(op.Reduce)
 def reduce(n: op.Reduce) -> Type:
-    axes, shape = reduced_axes(n), n.x.type.shape
+    axes, shape = named_axes(n), n.x.type.shape
     if axes is None or shape is None:
         return unknown_sizes(n.x.type, n.x.type.rank if n.keep_dims else None)
     sizes = [(1 if axis in axes else size, axis in axes) for axis, size in enumerate(shape)]

@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from circleopt.analysis.constants import values
+from circleopt.analysis.axes import axis_of
+from circleopt.analysis.constants import ints, values
 from circleopt.errors import ShapeError
 from circleopt.nodes import Node
 from circleopt.nodes.dispatch import Table
@@ -77,3 +78,13 @@ def broadcast(*shapes: Shape | None) -> Shape | None:
         # Of two different symbols, either may turn out to be 1.
         result.append(numbers[0] if numbers else None if len(wide) > 1 else next(iter(wide), 1))
     return tuple(reversed(result))
+
+
+def single_axis(node: Node, rank: int | None) -> int | None:
+    """The axis that an operand names, counted from the front."""
+    known = ints(node)
+    if known is None or rank is None:
+        return None
+    if len(known) != 1:
+        raise ShapeError(f"one axis is needed, not {list(known)}")
+    return axis_of(known[0], rank)

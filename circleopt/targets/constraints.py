@@ -7,20 +7,21 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
-from circleopt.analysis.constants import ints
 from circleopt.nodes import Act, Node
 from circleopt.targets.target import Constraint
 from circleopt.types import DType
 
 Reasons: TypeAlias = Iterator[str | None]
 
-# Operands that say how an operator works, or hold its weights, as against what flows through it.
-SETTINGS = (
-    "axes", "axis", "begin", "block_shape", "crops", "depth", "end", "multiples", "output_shape",
-    "paddings", "perm", "shape", "size", "sizes", "strides",
-)  # fmt: skip
-WEIGHTS = ("bias", "feature_weights", "filter", "time_weights", "weights")
-_PARAMETERS = {*SETTINGS, *WEIGHTS, "indices", "parameters", "resource", "start", "state"}
+_PARAMETERS = {
+    *op.SETTING_OPERANDS,
+    *op.WEIGHT_OPERANDS,
+    "indices",
+    "parameters",
+    "resource",
+    "start",
+    "state",
+}
 
 
 def data_inputs(n: Node) -> list[Node]:
@@ -52,12 +53,6 @@ def sizes(tensor: Node) -> tuple[int, ...]:
 def nhwc(tensor: Node) -> tuple[int, ...]:
     """The last four sizes, counting a missing axis as 1."""
     return (1, 1, 1, 1, *sizes(tensor))[-4:]
-
-
-def axes_of(axes: Node, x: Node) -> list[int] | None:
-    """The axes of `x` that an operand names, counted from the front."""
-    known, rank = ints(axes), x.type.rank
-    return None if known is None or not rank else sorted({axis % rank for axis in known})
 
 
 def scale(tensor: Node) -> float | None:

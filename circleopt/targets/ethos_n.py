@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import named_axes
 from circleopt.analysis.constants import ints
 from circleopt.nodes import Node, Padding
 from circleopt.targets import constraints as c
@@ -31,7 +32,7 @@ def _joins(n: op.Concatenation | op.Split | op.SplitV) -> Reasons:
     if isinstance(n, op.Concatenation):
         axes, parts = [n.axis % max(1, len(sizes(n)))], list(n.xs)
     else:
-        axes, parts = c.axes_of(n.axis, n.x) or [], list(n.results)
+        axes, parts = named_axes(n) or [], list(n.results)
     for axis in axes:
         if axis == 0:
             yield "it works along axis 0, the batch axis; only axes 1 to 3 are supported"
@@ -124,7 +125,7 @@ def _max_pool(n: op.MaxPool2D) -> Reasons:
 
 
 def _mean(n: op.Mean) -> Reasons:
-    axes = c.axes_of(n.axes, n.x)
+    axes = named_axes(n)
     if axes != [1, 2] or n.x.type.rank != 4:
         yield f"it reduces axes {axes}; only height and width, axes [1, 2] of 4, are supported"
     else:
@@ -219,7 +220,12 @@ def _target(name: str, types: str) -> Target:
         op.Transpose: [_batch_stays],
     }  # fmt: skip
     everywhere = [
-        *(c.max_rank(4), _one_batch, c.static_past_batch, c.constant(*c.SETTINGS, *c.WEIGHTS)),
+        *(
+            c.max_rank(4),
+            _one_batch,
+            c.static_past_batch,
+            c.constant(*op.SETTING_OPERANDS, *op.WEIGHT_OPERANDS),
+        ),
         *(c.dtypes(types), c.quantized, c.per_tensor, c.plain_weights, c.clamps_only),
     ]
     return Target(name, operators, everywhere)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import named_axes, named_axis
 from circleopt.analysis.constants import ints
 from circleopt.analysis.strided_slice import strided_slice_steps
 from circleopt.nodes import Node, Padding
@@ -83,7 +84,7 @@ def _product(n: op.BatchMatMul | op.FullyConnected) -> Reasons:
 
 
 def _mean(n: op.Mean) -> Reasons:
-    shape, axes = sizes(n.x), c.axes_of(n.axes, n.x) or []
+    shape, axes = sizes(n.x), named_axes(n) or []
     reduced = [shape[axis] for axis in axes]
     yield within("batch size", math.prod(shape[:-3]), [1])
     yield at_most("longest reduced axis", max(reduced, default=1), 4096)
@@ -98,7 +99,7 @@ def _softmax(n: op.Softmax) -> str | None:
 
 
 def _arg_max(n: op.ArgMax) -> Reasons:
-    for axis in c.axes_of(n.axis, n.x) or ():
+    for axis in named_axes(n) or ():
         yield within("axis", axis, [len(sizes(n.x)) - 1])
     yield at_most("input depth", nhwc(n.x)[3], 127)
 
@@ -173,8 +174,7 @@ def _plain_lstm(n: op.UnidirectionalSequenceLstm) -> Reasons:
 
 
 def _gather(n: op.Gather) -> str | None:
-    axis = n.axis % max(1, len(sizes(n.x)))
-    return within("axis, which has to equal batch_dims,", axis, [n.batch_dims])
+    return within("axis, which has to equal batch_dims,", named_axis(n), [n.batch_dims])
 
 
 def _scatter(n: op.ScatterNd) -> Reasons:

@@ -1,14 +1,12 @@
 """What runtimes' kernels really do, where that is less than the schema allows.
 
-No rewrite may create a node that `runs` turns down, so a model runs wherever it ran before.
+No rewrite may create a node that these kernels do not run, whatever the target.
 """
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
-
 from circleopt import nodes as op
-from circleopt.analysis.activations import CLAMPS, HONOUR_ACTIVATIONS
+from circleopt.analysis.activations import CLAMPS, activation_of
 from circleopt.analysis.quantization import reinterprets
 from circleopt.graph import Graph
 from circleopt.nodes import Act, Node
@@ -50,41 +48,6 @@ _DTYPES: dict[type, frozenset[DType]] = {
     for cls in classes
 }
 
-_precedents: WeakKeyDictionary[Graph, dict[tuple[type, DType | None], int]] = WeakKeyDictionary()
-
-
-def is_circle(graph: Graph | None) -> bool:
-    """Whether the graph is bound for ONE's runtimes."""
-    return not (graph and graph.module) or graph.module.format == "circle"
-
-
-def runs(node: Node, graph: Graph) -> bool:
-    """Whether a typed node is sure to work wherever `graph` does."""
-    if not node.code:
-        return (node.type.rank or 0) <= 4 or _has_precedent(graph, Node, None, node.type.rank or 0)
-    if node.circle_only and not is_circle(graph):
-        return False
-    activation = getattr(node, "fused_activation_function", Act.NONE)
-    dtype, rank = _subject(node)
-    if activation is not Act.NONE and not (
-        activation in CLAMPS
-        and isinstance(node, HONOUR_ACTIVATIONS)
-        and (dtype is DType.FLOAT32 or node.type.quantization)  # Micro ignores it on integers
-    ):
-        return False
-    if rank > 4 and not _has_precedent(graph, Node, None, rank):
-        return False
-    if reinterprets(node):
-        return False
-    families = type(node).__mro__
-    rank_limit = next((_HIGHEST_RANK[cls] for cls in families if cls in _HIGHEST_RANK), rank)
-    takes_dtype = (
-        dtype is DType.FLOAT32
-        or isinstance(node, op.View | op.Shape)
-        or any(dtype in _DTYPES.get(cls, ()) for cls in families)
-    )
-    return (takes_dtype and rank <= rank_limit) or _has_precedent(graph, type(node), dtype, rank)
-
 
 def _subject(node: Node) -> tuple[DType, int]:
     """The element type that a kernel is chosen by, and the highest rank that it meets."""
@@ -93,14 +56,37 @@ def _subject(node: Node) -> tuple[DType, int]:
     return data.type.dtype, max(data.type.rank or 0, result.type.rank or 0)
 
 
-def _has_precedent(graph: Graph, cls: type, dtype: DType | None, rank: int) -> bool:
-    """Whether the graph came with such an operator, or for Node any tensor, of such a rank."""
-    if graph not in _precedents:
-        highest = _precedents[graph] = {(Node, None): 0}
+class Kernels:
+    """The operators that are sure to work wherever one graph does."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._highest_rank = max(4, *(node.type.rank or 0 for node in graph.nodes), 0)
+        self._precedents: dict[tuple[type, DType], int] = {}
+        """The highest rank at which the graph came with each operator and element type."""
         for node in graph.nodes:
-            highest[Node, None] = max(highest[Node, None], node.type.rank or 0)
             if node.code:
-                its_dtype, its_rank = _subject(node)
-                key = type(node), its_dtype
-                highest[key] = max(highest.get(key, 0), its_rank)
-    return rank <= _precedents[graph].get((cls, dtype), -1)
+                dtype, rank = _subject(node)
+                key = type(node), dtype
+                self._precedents[key] = max(self._precedents.get(key, 0), rank)
+
+    def run(self, node: Node) -> bool:
+        if not node.code:
+            return (node.type.rank or 0) <= self._highest_rank
+        activation, (dtype, rank) = activation_of(node), _subject(node)
+        if activation is not Act.NONE and not (
+            activation in CLAMPS
+            and isinstance(node, op.FusesActivation)
+            and (dtype is DType.FLOAT32 or node.type.quantization)  # Micro ignores it on integers
+        ):
+            return False
+        if rank > self._highest_rank or reinterprets(node):
+            return False
+        families = type(node).__mro__
+        rank_limit = next((_HIGHEST_RANK[cls] for cls in families if cls in _HIGHEST_RANK), rank)
+        takes_dtype = (
+            dtype is DType.FLOAT32
+            or isinstance(node, op.View | op.Shape)
+            or any(dtype in _DTYPES.get(cls, ()) for cls in families)
+        )
+        known = rank <= self._precedents.get((type(node), dtype), -1)
+        return known or (takes_dtype and rank <= rank_limit)

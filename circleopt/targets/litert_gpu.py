@@ -217,7 +217,7 @@ _OPERATORS: Operators = {
     op.Custom: [c.custom(*_CUSTOM)],
 }  # fmt: skip
 _EVERYWHERE = [
-    *(c.max_rank(4), _types, _version, _fed, c.constant(*c.SETTINGS)),
+    *(c.max_rank(4), _types, _version, _fed, c.constant(*op.SETTING_OPERANDS)),
     c.activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1, Act.TANH),
 ]
 

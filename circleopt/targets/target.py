@@ -52,9 +52,21 @@ class Target:
         self.constraints = _functions(constraints)
         self._by_class: dict[type, tuple[Constraint, ...]] = {}
 
+    def faults(self, node: Node) -> dict[object, list[str]]:
+        """The reasons against an operator by constraint, or by its class if that is unlisted."""
+        cls = type(node)
+        if cls not in self._by_class:
+            rows = [row for key, row in self.operators.items() if issubclass(cls, key)]
+            self._by_class[cls] = (*(chain(*rows) if rows else [_unlisted]), *self.constraints)
+        found: dict[object, list[str]] = {}
+        for constraint in self._by_class[cls]:
+            if reasons := _asked(constraint, node):
+                found[cls if constraint is _unlisted else constraint] = reasons
+        return found
+
     def reasons(self, node: Node) -> tuple[str, ...]:
         """Why the device will not run this operator; empty if it will."""
-        found = (reason for reasons in faults(self, node).values() for reason in reasons)
+        found = (reason for reasons in self.faults(node).values() for reason in reasons)
         return tuple(dict.fromkeys(found))
 
     def __repr__(self) -> str:
@@ -70,19 +82,6 @@ def _functions(constraints: Iterable[Constraint]) -> tuple[Constraint, ...]:
 def _unlisted(node: Node) -> str:
     name = printable(node.custom_code) if isinstance(node, Custom) else node.code
     return f"the target has no {name} operator"
-
-
-def faults(target: Target, node: Node) -> dict[object, list[str]]:
-    """The reasons against an operator by their constraint; by its class, for not being listed."""
-    cls = type(node)
-    if cls not in target._by_class:
-        rows = [row for key, row in target.operators.items() if issubclass(cls, key)]
-        target._by_class[cls] = (*(chain(*rows) if rows else [_unlisted]), *target.constraints)
-    found: dict[object, list[str]] = {}
-    for constraint in target._by_class[cls]:
-        if reasons := _asked(constraint, node):
-            found[cls if constraint is _unlisted else constraint] = reasons
-    return found
 
 
 def _asked(constraint: Constraint, node: Node) -> list[str]:

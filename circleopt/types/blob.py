@@ -5,13 +5,14 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from weakref import WeakSet
+from weakref import ref
 
 CHUNK_BYTES = 8 << 20
 
 _READ_AHEAD_BYTES = 64 << 10  # what the system maps around any byte that is touched
 
-_mappings: WeakSet[mmap.mmap] = WeakSet()
+# Resident memory is the process's, so these are too.
+_mappings: set[ref[mmap.mmap]] = set()
 _touched_bytes = 0
 
 
@@ -21,14 +22,14 @@ def map_file(path: str | os.PathLike[str]) -> memoryview:
         if os.fstat(file.fileno()).st_size < 4 * CHUNK_BYTES:
             return memoryview(file.read())
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    _mappings.add(mapping)
+    _mappings.add(ref(mapping, _mappings.discard))
     return memoryview(mapping)
 
 
 def release_mapped_pages() -> None:
     """Let go of the pages read so far; the system's cache keeps them for the next reader."""
     if hasattr(mmap, "MADV_DONTNEED"):
-        for mapping in _mappings:
+        for mapping in filter(None, [alive() for alive in _mappings.copy()]):
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
@@ -44,18 +45,20 @@ def _about_to_touch(size: int) -> None:
 class Blob:
     """Immutable bytes. Tensors that hold the same Blob share a buffer in the file."""
 
-    __slots__ = ("_source", "size")
+    __slots__ = ("_source", "size", "steps")
 
     def __init__(self, data: bytes | memoryview) -> None:
         view = memoryview(data).toreadonly()
         self._source: memoryview | Callable[[], memoryview] = view
         self.size = view.nbytes
+        self.steps = 0
+        """How many operators run each time the bytes are read."""
 
     @classmethod
-    def deferred(cls, size: int, compute: Callable[[], memoryview]) -> Blob:
+    def deferred(cls, size: int, compute: Callable[[], memoryview], steps: int = 1) -> Blob:
         """Bytes that are computed anew for each reader, so that no one holds them all."""
         blob = cls(b"")
-        blob._source, blob.size = compute, size
+        blob._source, blob.size, blob.steps = compute, size, steps
         return blob
 
     @property

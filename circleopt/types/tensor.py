@@ -117,6 +117,19 @@ class Type:
     def with_shape(self, shape: Iterable[Dim | str] | None) -> Type:
         return Type(self.dtype, shape, self.quantization)
 
+    def without_names(self) -> Type:
+        """As another graph sees it: an axis's name means nothing there."""
+        return self.with_shape(
+            self.shape and [s if isinstance(s, int) else None for s in self.shape]
+        )
+
+    def common(self, other: Type) -> Type:
+        """What is certain of a tensor that has one of two types."""
+        if self.shape is None or other.shape is None or self.rank != other.rank:
+            return self.with_shape(None)
+        pairs = zip(self.shape, other.shape, strict=True)
+        return self.with_shape(a if a == b else None for a, b in pairs)
+
     def with_dtype(self, dtype: DType, quantization: Quantization | None = None) -> Type:
         return Type(dtype, self.shape, quantization)
 

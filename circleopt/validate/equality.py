@@ -72,7 +72,7 @@ def _graphs(subject: Module | Graph) -> list[Graph]:
 
 
 def _uncalled(graphs: list[Graph]) -> list[Graph]:
-    called = {callee for graph in graphs for node in graph.nodes for callee in node.subgraphs}
+    called = {callee for graph in graphs for callee in graph.callees}
     return [graph for graph in graphs[1:] if graph not in called]
 
 

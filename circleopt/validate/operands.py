@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import CLAMPS, HONOUR_ACTIVATIONS
+from circleopt.analysis.activations import CLAMPS
 from circleopt.analysis.quantization import reinterprets
 from circleopt.errors import printable
 from circleopt.graph import Graph
@@ -48,8 +48,8 @@ def operator_faults(node: Node) -> Iterator[Fault]:
     activation = getattr(node, "fused_activation_function", Act.NONE)
     if (
         activation is not Act.NONE
-        and not (activation in CLAMPS and isinstance(node, HONOUR_ACTIVATIONS))
-        and isinstance(node, (*HONOUR_ACTIVATIONS, op.Concatenation, op.L2Normalization))
+        and not (activation in CLAMPS and isinstance(node, op.FusesActivation))
+        and isinstance(node, (op.FusesActivation, op.Concatenation, op.L2Normalization))
     ):
         yield odd(f"runtimes ignore or reject its fused activation {Act(activation).name}")
     if rule := _rule.find(type(node)):

@@ -108,7 +108,7 @@ def _signature_faults(module: Module) -> Iterator[Fault]:
 def _nesting_findings(module: Module) -> Iterator[Finding]:
     if len(module.graphs) == 1 and not any(node.subgraph_options for node in module.main.nodes):
         return
-    calls = {g: [callee for n in g.nodes for callee in n.subgraphs] for g in module.graphs}
+    calls = {g: g.callees for g in module.graphs}
     depths: dict[Graph, int] = {}
     try:
         for graph in TopologicalSorter(calls).static_order():

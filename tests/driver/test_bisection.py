@@ -2,7 +2,7 @@ import circleopt
 from circleopt import nodes as op
 from circleopt.driver.bisection import first_breaking_change
 from circleopt.nodes import Const
-from circleopt.rewriting.runner import GraphPass
+from circleopt.rewriting.passes import graph_pass
 from tests.support import model, tensor, to_bytes
 
 
@@ -27,7 +27,7 @@ def wrong_from_the_third(n):
     return op.Cos(op.Sub(n.x, Const(1.5707963 if n.name < "sin2" else 1.5)))
 
 
-@GraphPass
+@graph_pass
 def unrunnable(graph):
     targets = [node for node in graph.nodes if node.name == "sin3" and isinstance(node, op.Sin)]
     for node in targets:

@@ -6,7 +6,7 @@ import circleopt
 from circleopt import validate
 from circleopt.nodes import Cast, Shape, View
 from circleopt.report.fit import fixed_by
-from circleopt.targets.target import faults, find_target, rejected
+from circleopt.targets.target import find_target, rejected
 from circleopt.verification.child import RunError
 from tests.fuzzing.promises import Breach, interface
 from tests.support import child, to_bytes
@@ -57,7 +57,7 @@ def _faults(subject, target):
 
 def _kinds_of_fault(module, target, spare=()):
     nodes = [node for node in rejected(module, target) if not isinstance(node, spare)]
-    found = (each for node in nodes for each in faults(target, node).items())
+    found = (each for node in nodes for each in target.faults(node).items())
     return {kind: reasons[0] for kind, reasons in found}
 
 

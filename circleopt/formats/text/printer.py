@@ -253,7 +253,7 @@ def _shortened(name: str) -> str:
 
 def _contradicted(graph: Graph, order: list[Node]) -> set[Node]:
     """The nodes whose types the parser would refuse, found as it would, on a copy."""
-    copy = graph.copy_into(object.__new__(Graph), {}, "", {}, graph.inputs, graph.outputs)
+    copy = graph.copy()
     twins = [node for node in copy.ordered() if not isinstance(node, Input)]
     for twin in twins:
         twin.content = None

@@ -7,30 +7,24 @@ from circleopt.analysis.activations import (
     ACTIVATIONS,
     CLAMP_RANGES,
     CLAMPS,
-    HONOUR_ACTIVATIONS,
     RANGES,
-    SELECTING,
     Range,
     activation_of,
     overlap,
     range_of,
 )
 from circleopt.analysis.quantization import reinterprets
-from circleopt.graph import Graph
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import read_once
-from circleopt.rewriting.runner import rewrite
-from circleopt.targets.kernels import is_circle
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 _BY_RANGE = {bounds: activation for activation, bounds in RANGES.items()}
 _REACH = 6
 
 
-def _with_clamp(n: Node, bounds: Range, graph: Graph | None) -> Node | None:
-    if isinstance(n, op.TransposeConv) and is_circle(graph):
-        return None  # ONE's back ends want it apart
-    if not isinstance(n, HONOUR_ACTIVATIONS) or (own := RANGES.get(activation_of(n))) is None:
+def _with_clamp(n: Node, bounds: Range) -> Node | None:
+    if not isinstance(n, op.FusesActivation) or (own := RANGES.get(activation_of(n))) is None:
         return None
     both = _BY_RANGE.get(overlap(own, bounds))
     return None if both is None else n.with_fields(fused_activation_function=both)
@@ -43,7 +37,9 @@ def with_activation_of(n: Node, new: Node | None) -> Node | None:
         return new
     if activation not in CLAMPS:
         return None
-    fused = new.graph is None and _with_clamp(new, RANGES[activation], n.graph)
+    # Not every target takes one in a TransposeConv; fuse_activation_function asks.
+    apart = new.graph is not None or isinstance(new, op.TransposeConv)
+    fused = not apart and _with_clamp(new, RANGES[activation])
     return fused or ACTIVATIONS[activation](new)
 
 
@@ -59,10 +55,10 @@ def clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
         case op.Concatenation(fused_activation_function=Act.NONE):
             parts = [clamped(x, bounds, reach - 1) for x in n.xs]
             return n.with_fields(xs=parts) if all(parts) else None
-        case _ if isinstance(n, (*SELECTING, op.Pad)):
+        case _ if isinstance(n, (op.Selects, op.Pad)):
             x = clamped(n.x, bounds, reach - 1)
             return x and n.with_fields(x=x)
-    return _with_clamp(n, bounds, n.graph)
+    return _with_clamp(n, bounds)
 
 
 @rewrite(*CLAMP_RANGES)

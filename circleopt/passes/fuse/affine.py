@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import float_constant
-from circleopt.analysis.shapes import spreads_over
+from circleopt.analysis.shapes import broadcasts_to
 from circleopt.nodes import Const, Node
 from circleopt.types import DType, Shape
 from circleopt.types.dtype import Array
@@ -29,17 +28,15 @@ def read_once(n: Node) -> bool:
     return len(n.uses) == 1
 
 
-_values: WeakKeyDictionary[Const, Array | None] = WeakKeyDictionary()
-
-
 def values_of(n: Node | None) -> Array | None:
     """The `compact` values of a `float_constant` that is finite, and neither empty nor large."""
-    if (stored := float_constant(n)) is None:
-        return None
-    if stored not in _values:
-        usable = 0 < math.prod(stored.shape) <= MOST_ELEMENTS and np.isfinite(stored.array).all()
-        _values[stored] = compact(stored.array) if usable else None
-    return _values[stored]
+    stored = float_constant(n)
+    return stored.derived(_compact_values) if stored else None
+
+
+def _compact_values(n: Const) -> Array | None:
+    usable = 0 < math.prod(n.shape) <= MOST_ELEMENTS and np.isfinite(n.array).all()
+    return compact(n.array) if usable else None
 
 
 def compact(values: ArrayLike) -> Array:
@@ -87,7 +84,7 @@ class Affine:
         return 1 if self.negates else self.scales + self.shifts
 
     @property
-    def tame(self) -> bool:
+    def is_well_scaled(self) -> bool:
         sizes = np.abs(self.scale)
         return bool(sizes.max() <= _LARGEST_SCALE and not 0 < sizes.max() < _SMALLEST_SCALE)
 
@@ -101,7 +98,7 @@ class Affine:
         return not self.shift_is_epsilon and bool(np.abs(self.shift).max() <= LARGEST_SHIFT)
 
     def fits(self, shape: Shape | None) -> bool:
-        return spreads_over(self.scale.shape, shape) and spreads_over(self.shift.shape, shape)
+        return broadcasts_to(self.scale.shape, shape) and broadcasts_to(self.shift.shape, shape)
 
     def mapped(self, change: Callable[[Array], Array | None]) -> Affine | None:
         """With `change` applied to scale and shift, except where they are one number."""
@@ -113,14 +110,14 @@ class Affine:
         parts = self.scale, self.shift, later.scale, later.shift
         if np.broadcast(*parts).size > max(part.size for part in parts):
             return None
-        carried = Affine(self.scale * later.scale, self.shift * later.scale)
-        if not carried.tame or not carried.shift_can_move:
+        commuted = Affine(self.scale * later.scale, self.shift * later.scale)
+        if not commuted.is_well_scaled or not commuted.shift_can_move:
             return None
-        if carried.shifts and later.shifts:
-            swamped = np.abs(later.shift).max() < 0.01 * np.abs(carried.shift).max()
+        if commuted.shifts and later.shifts:
+            swamped = np.abs(later.shift).max() < 0.01 * np.abs(commuted.shift).max()
             if swamped or not later.shift_can_move:
                 return None
-        return Affine(carried.scale, carried.shift + later.shift)
+        return Affine(commuted.scale, commuted.shift + later.shift)
 
     def of(self, x: Node) -> Node:
         if self.negates and self.shifts:
@@ -136,7 +133,7 @@ def affine_operand(n: Node) -> Node | None:
     if isinstance(n, op.Neg):
         return n.x
     for x, constant in ((n.x, n.y), (n.y, n.x))[: 1 if isinstance(n, op.Div) else 2]:
-        if (stored := float_constant(constant)) and spreads_over(stored.shape, x.type.shape):
+        if (stored := float_constant(constant)) and broadcasts_to(stored.shape, x.type.shape):
             return None if float_constant(x) else x
     return None
 
@@ -157,4 +154,4 @@ def affine_of(n: Node) -> tuple[Node, Affine] | None:
         case op.Div() if not values.all():
             return None
     found = Affine(1 / values if isinstance(n, op.Div) else values)
-    return (x, found) if found.tame else None
+    return (x, found) if found.is_well_scaled else None

@@ -10,44 +10,47 @@ from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import AFFINE, Affine, affine_of, f32, read_once, values_of
 from circleopt.passes.fuse.affine_into_producer import REACH
-from circleopt.passes.fuse.commute_affine import CARRIERS, carried, carries_shift, passes_activation
+from circleopt.passes.fuse.commute_affine import (
+    COMMUTING,
+    commuted,
+    commutes_with_shift,
+    passes_activation,
+)
 from circleopt.passes.fuse.weights import LAYERS, Layer, preceded_by, takes_shift, weights_of
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import local_pass
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import LocalPass
 from circleopt.types import DType
 
-_GIVERS = (*AFFINE, *CARRIERS, op.RmsNorm)
+_SOURCES = (*AFFINE, *COMMUTING, op.RmsNorm)
 _SMALLEST_DIVISOR = 1e-12
 _LARGEST_HALF_SHIFT = 1e4  # GPUs compute in float16
 
 
-def fold_into_readers(n: Layer, largest_shift: float = _LARGEST_HALF_SHIFT) -> bool:
+def fold_into_readers(
+    n: Layer, context: Context, largest_shift: float = _LARGEST_HALF_SHIFT
+) -> bool:
     x = n.x
-    if not isinstance(x, _GIVERS) or next(iter(x.uses))[0] is not n:
+    if not isinstance(x, _SOURCES) or next(iter(x.uses))[0] is not n:
         return False
     # The operator only goes away if all who read it can do without.
     layers = [user for user, _ in x.uses if isinstance(user, LAYERS) and weights_of(user) is not x]
     if len(layers) < len(x.uses) or any(layer.x is not x for layer in layers):
         return False
-    if (found := peeled(x, all(map(takes_shift, layers)), largest_shift)) is None:
+    if (found := factored_out(x, all(map(takes_shift, layers)), largest_shift)) is None:
         return False
-    heirs = []
-    for layer in layers:
-        if (heir := preceded_by(layer, *found)) is None:
-            return False
-        heirs.append(heir)
-    return any([try_replace(layer, heir) for layer, heir in zip(layers, heirs, strict=True)])  # noqa: C419
+    new = [preceded_by(layer, *found) for layer in layers]
+    pairs = [(old, layer) for old, layer in zip(layers, new, strict=True) if layer]
+    return all(new) and sum(try_replace(*pair, context) for pair in pairs) > 0
 
 
-fuse_affine_forward = LocalPass(
-    "fuse_affine_forward",
-    LAYERS,
-    fold_into_readers,
-    "Fold a constant Mul, Add, Sub or Div, such as a layer norm's, into weights after it.",
-)
+@local_pass(*LAYERS, inexact=True)
+def fuse_affine_forward(n: Layer, context: Context) -> bool:
+    """Fold a constant Mul, Add, Sub or Div, such as a layer norm's, into weights after it."""
+    return fold_into_readers(n, context)
 
 
-def peeled(
+def factored_out(
     n: Node, may_shift: bool, largest_shift: float, reach: int = REACH
 ) -> tuple[Node, Affine] | None:
     """A cheaper node, and the function that makes `n` of it."""
@@ -55,7 +58,7 @@ def peeled(
         return None
 
     def operand(x: Node, may_shift: bool = False) -> tuple[Node, Affine] | None:
-        return peeled(x, may_shift, largest_shift, reach - 1) if read_once(x) else None
+        return factored_out(x, may_shift, largest_shift, reach - 1) if read_once(x) else None
 
     if found := affine_of(n):
         x, f = found
@@ -63,16 +66,16 @@ def peeled(
             return found
         return None if f.scales else _scale_past_shift(n, operand(x), f, largest_shift)
     match n:
-        case _ if isinstance(n, CARRIERS):
-            inner = operand(n.x, may_shift and carries_shift(n))
-            if inner and (g := carried(n, inner[1], upward=False)):
+        case _ if isinstance(n, COMMUTING):
+            inner = operand(n.x, may_shift and commutes_with_shift(n))
+            if inner and (g := commuted(n, inner[1], upward=False)):
                 return n.with_fields(x=inner[0]), g
         case op.Mul():
             for side, x in (("x", n.x), ("y", n.y)):
                 if (inner := operand(x)) and passes_activation(n, inner[1]):
                     return n.with_fields(**{side: inner[0]}), inner[1]
         case op.RmsNorm() if (gamma := values_of(n.gamma)) is not None:
-            if (f := Affine(gamma)).scales and f.tame and f.fits(n.x.type.shape):
+            if (f := Affine(gamma)).scales and f.is_well_scaled and f.fits(n.x.type.shape):
                 return n.with_fields(gamma=f32(np.ones(n.gamma.type.static_shape or ()))), f
     return None
 

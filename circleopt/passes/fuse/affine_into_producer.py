@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import SELECTING, activation_of
+from circleopt.analysis.activations import activation_of
 from circleopt.analysis.constants import float_constant, ints
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.fuse.activations import with_activation_of
@@ -21,16 +21,17 @@ from circleopt.passes.fuse.affine import (
     read_once,
     values_of,
 )
-from circleopt.passes.fuse.commute_affine import CARRIERS, carried, passes_activation
+from circleopt.passes.fuse.commute_affine import COMMUTING, commuted, passes_activation
 from circleopt.passes.fuse.weights import LAYERS, can_copy, followed_by
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import local_pass, rewrite
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import LocalPass, rewrite
 from circleopt.types import DType, dim
 
 REACH = 10  # operators between an affine one and the weights that take it
-_TAKERS = (
+_PRODUCERS = (
     *LAYERS,
-    *CARRIERS,
+    *COMMUTING,
     *AFFINE,
     op.BatchMatMul,
     op.Concatenation,
@@ -39,19 +40,21 @@ _TAKERS = (
 )
 
 
-@rewrite(*AFFINE)
+@rewrite(*AFFINE, inexact=True)
 def fuse_affine_backward(n: Node) -> Node | None:
     """Fold a constant Mul, Add, Sub or Div, such as a batch norm, into weights before it."""
     x = affine_operand(n)
-    if x is None or not read_once(x) or not isinstance(x, _TAKERS):
+    if x is None or not read_once(x) or not isinstance(x, _PRODUCERS):
         return None
     found = affine_of(n)
-    return found and with_activation_of(n, absorbed(*found))
+    return found and with_activation_of(n, folded_into(*found))
 
 
-def _fuse_scale_across_split(n: op.Mul) -> bool:
+@local_pass(op.Mul, inexact=True)
+def fuse_scale_across_split(n: op.Mul, context: Context) -> bool:
+    """Fold the scale of one part of a Split, such as attention's query, into weights before it."""
     part = affine_operand(n)
-    while isinstance(part, SELECTING) and read_once(part):
+    while isinstance(part, op.Selects) and read_once(part):
         part = part.x
     if not isinstance(part, op.Out) or not isinstance(split := part.op, op.Split | op.SplitV):
         return False
@@ -65,8 +68,8 @@ def _fuse_scale_across_split(n: op.Mul) -> bool:
     if len(sizes) < len(shapes) or not 0 < sum(sizes) <= MOST_ELEMENTS:
         return False
     scales = np.repeat([f.scale if each is part else 1.0 for each in split.results], sizes)
-    whole = absorbed(split.x, Affine(scales.reshape(-1, *[1] * (rank - 1 - axes[0] % rank))))
-    if whole is None or not try_replace(split, split.with_fields(x=whole)):
+    whole = folded_into(split.x, Affine(scales.reshape(-1, *[1] * (rank - 1 - axes[0] % rank))))
+    if whole is None or not try_replace(split, split.with_fields(x=whole), context):
         return False
     scaled = affine_operand(n)
     assert n.graph is not None and scaled is not None
@@ -74,15 +77,7 @@ def _fuse_scale_across_split(n: op.Mul) -> bool:
     return True
 
 
-fuse_scale_across_split = LocalPass(
-    "fuse_scale_across_split",
-    (op.Mul,),
-    _fuse_scale_across_split,
-    "Fold the scale of one part of a Split, such as attention's query, into weights before it.",
-)
-
-
-def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
+def folded_into(n: Node, f: Affine, reach: int = REACH) -> Node | None:
     """f(n), in no more operators than `n` alone takes."""
     if not f.cost:
         return n
@@ -97,9 +92,9 @@ def absorbed(n: Node, f: Affine, reach: int = REACH) -> Node | None:
         return followed_by(n, f)
     if isinstance(n, op.Sum) and _averages(n, f):
         return op.Mean(n.x, n.axes, keep_dims=n.keep_dims)
-    if isinstance(n, CARRIERS):
-        g = carried(n, f, upward=True)
-        x = absorbed(n.x, g, reach) if g else None
+    if isinstance(n, COMMUTING):
+        g = commuted(n, f, upward=True)
+        x = folded_into(n.x, g, reach) if g else None
         return x and n.with_fields(x=x)
     if found := affine_of(n):
         return with_activation_of(n, _merged(*found, f, reach))
@@ -151,7 +146,7 @@ def _merged(x: Node, first: Affine, then: Affine, reach: int) -> Node | None:
     if read_once(x) and activation_of(x) is Act.NONE and (earlier := affine_of(x)):
         whole = earlier[1].then(both)
         return whole.of(earlier[0]) if whole else None
-    scaled = absorbed(x, Affine(both.scale), reach)
+    scaled = folded_into(x, Affine(both.scale), reach)
     return scaled and Affine(shift=both.shift).of(scaled)
 
 
@@ -159,9 +154,9 @@ def _into_either(
     n: op.Binary | op.BatchMatMul, f: Affine, g: Affine | None, reach: int
 ) -> Node | None:
     """`f` into the left operand, or else `g` into the right one."""
-    if x := absorbed(n.x, f, reach):
+    if x := folded_into(n.x, f, reach):
         return n.with_fields(x=x)
-    y = absorbed(n.y, g, reach) if g else None
+    y = folded_into(n.y, g, reach) if g else None
     return y and n.with_fields(y=y)
 
 
@@ -171,8 +166,8 @@ def _into_sum(n: op.Add | op.Sub, f: Affine, reach: int) -> Node | None:
         if float_constant(n.x) or float_constant(n.y):
             return None
         return _into_either(n, f, f if isinstance(n, op.Add) else Affine(shift=-f.shift), reach)
-    y = absorbed(n.y, Affine(f.scale), reach)
-    x = y and absorbed(n.x, f, reach)
+    y = folded_into(n.y, Affine(f.scale), reach)
+    x = y and folded_into(n.x, f, reach)
     return x and n.with_fields(x=x, y=y)
 
 
@@ -189,7 +184,7 @@ def _into_parts(n: op.Concatenation, f: Affine, reach: int) -> Node | None:
                 v.take(taken, axis) if v.ndim >= -axis and v.shape[axis] > 1 else v
             )  # type: ignore[misc]
         )
-        if (part := share and absorbed(x, share, reach)) is None:
+        if (part := share and folded_into(x, share, reach)) is None:
             return None
         parts.append(part)
     return n.with_fields(xs=parts)

@@ -10,9 +10,10 @@ from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import Affine, affine_of, affine_operand, f32, read_once
 from circleopt.passes.fuse.affine_into_consumer import fold_into_readers
-from circleopt.passes.fuse.affine_into_producer import absorbed
+from circleopt.passes.fuse.affine_into_producer import folded_into
 from circleopt.passes.fuse.weights import preceded_by
-from circleopt.rewriting.runner import LocalPass, Rewrite, rewrite
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import Rewrite, local_pass, rewrite
 
 _TINY_GAMMA = 1e-10
 
@@ -25,7 +26,7 @@ def affine_before_fully_connected(name: str, step: type[Node]) -> Rewrite:
         return found and preceded_by(n, *found)
 
     doc = f"Fold a constant {step.__name__} into the FullyConnected after it."
-    return Rewrite(name, (op.FullyConnected,), propose, doc)
+    return rewrite(op.FullyConnected, inexact=True)(propose).named(name, doc)
 
 
 def _batch_norm(n: Node) -> tuple[Node, Affine] | None:
@@ -43,17 +44,16 @@ def batch_norm_after(name: str, layer: type[Node]) -> Rewrite:
     def propose(n: op.Add) -> Node | None:
         found = _batch_norm(n)
         return (
-            with_activation_of(n, absorbed(*found))
+            with_activation_of(n, folded_into(*found))
             if found and isinstance(found[0], layer)
             else None
         )
 
-    return Rewrite(
-        name, (op.Add,), propose, f"Fold a batch norm into the {layer.__name__} before it."
-    )
+    doc = f"Fold a batch norm into the {layer.__name__} before it."
+    return rewrite(op.Add, inexact=True)(propose).named(name, doc)
 
 
-@rewrite(op.Add)
+@rewrite(op.Add, inexact=True)
 def replace_cw_mul_add_with_depthwise_conv(n: op.Add) -> Node | None:
     """Turn a Mul and an Add by one constant per channel into a 1x1 DepthwiseConv2D."""
     match _batch_norm(n), n.type.shape:
@@ -80,15 +80,11 @@ def make_batchnorm_gamma_positive(n: op.Add) -> Node | None:
     return with_activation_of(n, op.Add(positive, f32(f.shift)))
 
 
-def _fuse_preactivation(n: op.Conv2D) -> bool:
+@local_pass(op.Conv2D, inexact=True)
+def fuse_preactivation_batchnorm(n: op.Conv2D, context: Context) -> bool:
+    """Move the positive scale of a batch norm past its ReLU, into the Conv2D after it."""
     x = n.x.x if isinstance(n.x, op.Mean) else n.x
     found = _preactivation(x.x if isinstance(x, op.Relu) else x)
-    return bool(found) and fold_into_readers(n, largest_shift=1e30)  # a gamma may be _TINY_GAMMA
-
-
-fuse_preactivation_batchnorm = LocalPass(
-    "fuse_preactivation_batchnorm",
-    (op.Conv2D,),
-    _fuse_preactivation,
-    "Move the positive scale of a batch norm past its ReLU, into the Conv2D after it.",
-)
+    return bool(found) and fold_into_readers(
+        n, context, largest_shift=1e30
+    )  # a gamma may be _TINY_GAMMA

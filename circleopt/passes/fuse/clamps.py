@@ -11,10 +11,10 @@ from circleopt.analysis.activations import ANY, CLAMP_RANGES, RANGES, Range, ove
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.fuse.activations import clamped
 from circleopt.passes.fuse.affine import Affine, f32, read_once
-from circleopt.passes.fuse.affine_into_producer import absorbed
+from circleopt.passes.fuse.affine_into_producer import folded_into
 from circleopt.passes.fuse.formulas import beside_number, both_ways, is_bare
-from circleopt.passes.fuse.rounding import is_rounded
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 
@@ -58,7 +58,7 @@ def stacked_clamps(n: Node) -> tuple[Node, Range]:
 
 
 @rewrite(op.Maximum, op.Minimum, *CLAMP_RANGES)
-def fuse_clamps(n: op.Unary | op.Binary) -> Node | None:
+def fuse_clamps(n: op.Unary | op.Binary, context: Context) -> Node | None:
     """Turn Maximum and Minimum with constants into a ReLU, a ReLU6 or a fused activation."""
     x, bounds = stacked_clamps(n)
     if bounds is ANY or (type(n) in (op.Relu, op.Relu6, op.ReluN1To1) and x is n.x):
@@ -69,12 +69,12 @@ def fuse_clamps(n: op.Unary | op.Binary) -> Node | None:
     if fused := clamped(x, bounds):
         return fused
     low, high = bounds
-    if low != 0 or not 1e-3 < high < 1e3 or not is_bare(x) or is_rounded(n):
+    if low != 0 or not 1e-3 < high < 1e3 or not is_bare(x) or context.rounding.feeds_rounding(n):
         return None
     # The bound must come out to the bit: it may be there to keep a log's operand positive.
     if np.float32(high / 6) * np.float32(6) != high:
         return None
-    stretched = absorbed(x, Affine(6 / high))
+    stretched = folded_into(x, Affine(6 / high))
     return stretched and op.Mul(op.Relu6(stretched), f32(high / 6))
 
 

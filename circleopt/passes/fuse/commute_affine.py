@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import SELECTING, activation_of
-from circleopt.analysis.axes import inverse, permutation, reduced_axes
+from circleopt.analysis.activations import activation_of
+from circleopt.analysis.axes import inverse, named_axes, permutation
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import MOST_ELEMENTS, Affine
 from circleopt.types import Shape
@@ -17,20 +17,22 @@ from circleopt.types.dtype import Array
 _AVERAGING = (op.Mean, op.AveragePool2D, op.ResizeBilinear)
 _LINEAR = (op.Sum, op.Pad)
 _RECTIFYING = (op.Relu, op.LeakyRelu, op.PRelu)
-CARRIERS = (*SELECTING, *_AVERAGING, *_LINEAR, *_RECTIFYING, op.MaxPool2D, op.ReduceMax)
+COMMUTING = (op.Selects, *_AVERAGING, *_LINEAR, *_RECTIFYING, op.MaxPool2D, op.ReduceMax)
 
 
 def passes_activation(n: Node, f: Affine) -> bool:
     return activation_of(n) is Act.NONE or (activation_of(n) is Act.RELU and f.keeps_sign)
 
 
-def carries_shift(n: Node) -> bool:
+def commutes_with_shift(n: Node) -> bool:
     return not isinstance(n, _LINEAR + _RECTIFYING) and activation_of(n) is Act.NONE
 
 
-def carried(n: Node, f: Affine, *, upward: bool) -> Affine | None:
-    """For one of the CARRIERS: the g with f(n(x)) = n(g(x)), or downward n(f(x)) = g(n(x))."""
-    if not passes_activation(n, f) or (f.shifts and not (carries_shift(n) and f.shift_can_move)):
+def commuted(n: Node, f: Affine, *, upward: bool) -> Affine | None:
+    """For one of the COMMUTING: the g with f(n(x)) = n(g(x)), or downward n(f(x)) = g(n(x))."""
+    if not passes_activation(n, f) or (
+        f.shifts and not (commutes_with_shift(n) and f.shift_can_move)
+    ):
         return None
     if isinstance(n, (*_RECTIFYING, op.MaxPool2D, op.ReduceMax)) and (f.scale <= 0).any():
         return None
@@ -65,7 +67,7 @@ def _intact_axes(n: Node, before: Shape, after: Shape) -> list[tuple[int, int]]:
             axes = [axis for axis in axes if before[axis] == after[axis]]
         case op.Pool() | op.Resize():
             axes = [0, 3]
-        case op.Reduce() if (reduced := reduced_axes(n)) is not None:
+        case op.Reduce() if (reduced := named_axes(n)) is not None:
             axes = [axis for axis in axes if axis not in reduced]
             if not n.keep_dims:
                 return [(axis, place) for place, axis in enumerate(axes)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.activations import activation_of
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.axes import named_axes
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.fuse.affine import read_once, values_of
 from circleopt.types import DType
@@ -138,7 +138,7 @@ def reduction(n: Node, cls: type[op.Reduce]) -> tuple[Node, list[int]] | None:
     """Operand and axes, but for those of size 1, if `n` is such a reduction that keeps them."""
     if not isinstance(n, cls) or not n.keep_dims or not isinstance(n.axes, Const):
         return None
-    if (axes := reduced_axes(n)) is None or (shape := n.x.type.shape) is None:
+    if (axes := named_axes(n)) is None or (shape := n.x.type.shape) is None:
         return None
     return n.x, [axis for axis in axes if shape[axis] != 1]
 

@@ -12,7 +12,7 @@ from circleopt.nodes import Const, Node, i32
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import read_once
 from circleopt.passes.fuse.weights import can_copy
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType, Type, dim
 
 
@@ -27,7 +27,7 @@ def _matrix(weights: Node) -> Node:
     return weights.with_fields(type=Type(weights.type.dtype, weights.shape[-2:], moved))
 
 
-@rewrite(op.BatchMatMul)
+@rewrite(op.BatchMatMul, inexact=True)
 def replace_batch_matmul_with_fc(n: op.BatchMatMul) -> Node | None:
     """Turn a float BatchMatMul by one constant matrix into a FullyConnected."""
     stored, rank = stored_constant(n.y), n.x.type.rank
@@ -72,7 +72,7 @@ def fuse_reshape_with_fully_connected(n: op.FullyConnected | op.View) -> Node | 
     return None
 
 
-@rewrite(op.FullyConnected)
+@rewrite(op.FullyConnected, inexact=True)
 def replace_non_const_fc_with_batch_matmul(n: op.FullyConnected) -> Node | None:
     """Turn a float FullyConnected whose weights are computed into a BatchMatMul."""
     weights, adjoint = n.weights, True

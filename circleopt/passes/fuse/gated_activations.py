@@ -27,8 +27,9 @@ from circleopt.passes.fuse.formulas import (
     product,
 )
 from circleopt.passes.fuse.weights import bias_of, is_plain, preceded_by
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import Rewrite, rewrite
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import Rewrite, rewrite
 from circleopt.types import DType
 
 _ERF_DEPTH = 6  # how far above the root of a pattern its Erf can be
@@ -52,7 +53,7 @@ def _times(x: Node, factor: float) -> Node:
     return x if close([factor], [1]) else op.Mul(x, f32(factor))
 
 
-@rewrite(*PRODUCTS)
+@rewrite(*PRODUCTS, inexact=True)
 def fuse_hardswish(n: op.Mul | op.Div) -> Node | None:
     """Turn x * relu6(x + 3) / 6, however it is spelled, into a HardSwish."""
     for x, gate, factor in _gated(n):
@@ -86,15 +87,15 @@ def _one_plus(gate: Node) -> tuple[Node, float] | None:
 class _ErfRewrite(Rewrite):
     """A custom operator stays even if nothing reads it, since it may have effects. Erf has none."""
 
-    def _apply(self, node: Node) -> bool:
-        graph, new = node.graph, self.propose(node)
+    def apply(self, node: Node, context: Context) -> bool:
+        graph, new = node.graph, self.function(node)
         if graph is None or new is None:
             return False
         above, level = set(), {node}
         for _ in range(_ERF_DEPTH):
             level = {x for each in level for x in each.operands if x}
             above |= level
-        if not try_replace(node, new):
+        if not try_replace(node, new, context):
             return False
         for erf in above:
             if isinstance(erf, op.Out) and _erf_operand(erf) and not erf.uses:
@@ -103,7 +104,7 @@ class _ErfRewrite(Rewrite):
 
 
 def _erf_rewrite(*roots: type[Node]) -> Callable[[Callable[[Any], Node | None]], Rewrite]:
-    return lambda propose: _ErfRewrite(propose.__name__, roots, propose, propose.__doc__)
+    return lambda propose: _ErfRewrite(propose, roots, inexact=True)
 
 
 @_erf_rewrite(*PRODUCTS)

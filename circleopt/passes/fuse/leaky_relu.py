@@ -12,14 +12,14 @@ from circleopt.analysis.activations import activation_of
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import compact, f32, read_once, values_of
 from circleopt.passes.fuse.formulas import both_ways, number
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
 
 _REACH = 5
 
 
-class _Kink(NamedTuple):
+class _TwoSlopes(NamedTuple):
     """A function of x with one slope below zero and another above."""
 
     x: Node
@@ -27,53 +27,55 @@ class _Kink(NamedTuple):
     above: Array
 
 
-def _kink(n: Node, reach: int = _REACH) -> _Kink | None:
-    def operand(x: Node) -> _Kink:
-        return (reach and read_once(x) and _kink(x, reach - 1)) or _Kink(
+def _two_slopes(n: Node, reach: int = _REACH) -> _TwoSlopes | None:
+    def operand(x: Node) -> _TwoSlopes:
+        return (reach and read_once(x) and _two_slopes(x, reach - 1)) or _TwoSlopes(
             x, np.ones(()), np.ones(())
         )
 
-    found = _bare_kink(n, operand) if n.type.dtype is DType.FLOAT32 else None
+    found = _before_activation(n, operand) if n.type.dtype is DType.FLOAT32 else None
     if found is None or activation_of(n) not in (Act.NONE, Act.RELU):
         return None
     if isinstance(n, op.Relu) or activation_of(n) is Act.RELU:
-        return _Kink(found.x, np.minimum(found.below, 0), np.maximum(found.above, 0))
+        return _TwoSlopes(found.x, np.minimum(found.below, 0), np.maximum(found.above, 0))
     return found
 
 
-def _bare_kink(n: Node, operand: Callable[[Node], _Kink]) -> _Kink | None:
+def _before_activation(n: Node, operand: Callable[[Node], _TwoSlopes]) -> _TwoSlopes | None:
     match n:
         case op.Relu():
             return operand(n.x)
         case op.Neg() | op.Abs():
             x, below, above = operand(n.x)
             return (
-                _Kink(x, -below, -above)
+                _TwoSlopes(x, -below, -above)
                 if isinstance(n, op.Neg)
-                else _Kink(x, -abs(below), abs(above))
+                else _TwoSlopes(x, -abs(below), abs(above))
             )
         case op.Mul():
             for y, constant in both_ways(n):
                 if (values := values_of(constant)) is not None and values.ndim <= 3:
                     x, below, above = operand(y)
-                    return _Kink(x, below * values, above * values)
+                    return _TwoSlopes(x, below * values, above * values)
             return None
         case op.Select() | op.SelectV2():
-            return _selected_kink(n, operand)
+            return _selected(n, operand)
         case op.Add() | op.Sub() | op.Maximum() | op.Minimum():
             if sides := _sides(n, operand):
                 (a, b), (left, right) = sides, _COMBINED[type(n)]
-                return _Kink(a.x, left(a.below, b.below), right(a.above, b.above))
+                return _TwoSlopes(a.x, left(a.below, b.below), right(a.above, b.above))
     return None
 
 
-def _sides(n: op.Binary | op.Select | op.SelectV2, operand: Callable[[Node], _Kink]) -> list[_Kink]:
+def _sides(
+    n: op.Binary | op.Select | op.SelectV2, operand: Callable[[Node], _TwoSlopes]
+) -> list[_TwoSlopes]:
     """Both operands, if they are functions of one x; a zero is one of any."""
     sides = [None if number(y) == 0 else operand(y) for y in (n.x, n.y)]
     sources = {side.x for side in sides if side}
     if len(sources) != 1:
         return []
-    zero = _Kink(sources.pop(), np.zeros(()), np.zeros(()))
+    zero = _TwoSlopes(sources.pop(), np.zeros(()), np.zeros(()))
     return [side or zero for side in sides]
 
 
@@ -85,7 +87,9 @@ _COMBINED: dict[type, tuple[np.ufunc, np.ufunc]] = {
 }
 
 
-def _selected_kink(n: op.Select | op.SelectV2, operand: Callable[[Node], _Kink]) -> _Kink | None:
+def _selected(
+    n: op.Select | op.SelectV2, operand: Callable[[Node], _TwoSlopes]
+) -> _TwoSlopes | None:
     match n.condition:
         case op.Greater(x, zero) | op.GreaterEqual(x, zero) if number(zero) == 0:
             sides = _sides(n, operand)[::-1]
@@ -93,39 +97,39 @@ def _selected_kink(n: op.Select | op.SelectV2, operand: Callable[[Node], _Kink])
             sides = _sides(n, operand)
         case _:
             return None
-    return _Kink(x, sides[0].below, sides[1].above) if sides and sides[0].x is x else None
+    return _TwoSlopes(x, sides[0].below, sides[1].above) if sides and sides[0].x is x else None
 
 
-def _leak(n: Node) -> tuple[Node, Array] | None:
+def _negative_slope(n: Node) -> tuple[Node, Array] | None:
     """x, and the slope below zero, if `n` is x above zero."""
     if isinstance(n, op.Binary) and not any(
-        isinstance(y, _KINK_PARTS) and read_once(y) for y in n.operands
+        isinstance(y, _PARTS) and read_once(y) for y in n.operands
     ):
         return None
-    found = _kink(n)
+    found = _two_slopes(n)
     if found is None or found.x.type != n.type or not np.allclose(found.above, 1, 0, 1e-7):
         return None
     slope = compact(found.below)
     return (found.x, slope) if np.isfinite(slope).all() and (slope != 1).any() else None
 
 
-_KINK_ROOTS = (op.Add, op.Sub, op.Maximum, op.Minimum, op.Select, op.SelectV2)
-_KINK_PARTS = (op.Mul, op.Relu, op.Maximum, op.Minimum)
+_ROOTS = (op.Add, op.Sub, op.Maximum, op.Minimum, op.Select, op.SelectV2)
+_PARTS = (op.Mul, op.Relu, op.Maximum, op.Minimum)
 
 
-@rewrite(*_KINK_ROOTS)
+@rewrite(*_ROOTS)
 def fuse_prelu(n: Node) -> Node | None:
     """Turn arithmetic that scales only the negative values into a PRelu."""
-    if not n.type.rank or (found := _leak(n)) is None:
+    if not n.type.rank or (found := _negative_slope(n)) is None:
         return None
     x, slope = found
     return op.PRelu(x, f32(slope if slope.ndim else slope[None]))
 
 
-@rewrite(*_KINK_ROOTS)
+@rewrite(*_ROOTS)
 def fuse_leaky_relu(n: Node) -> Node | None:
     """Turn arithmetic that scales the negative values by one number into a LeakyRelu."""
-    if (found := _leak(n)) is None or found[1].ndim:
+    if (found := _negative_slope(n)) is None or found[1].ndim:
         return None
     x, slope = found
     return op.LeakyRelu(x, alpha=float(slope)) if slope else op.Relu(x)

@@ -1,4 +1,4 @@
-"""Parallel branches of one image that are added up, as RepVGG and MobileOne are trained."""
+"""Layers on one operand whose results are added up, as RepVGG and MobileOne are trained."""
 
 from __future__ import annotations
 
@@ -13,30 +13,33 @@ from circleopt.analysis.windows import margins_of, windows_of
 from circleopt.nodes import Act, Const, Node, Padding
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import Affine, affine_of, f32, read_once
-from circleopt.passes.fuse.weights import Layer, bias_of, float_weights, followed_by
-from circleopt.rewriting.runner import rewrite
+from circleopt.passes.fuse.weights import Layer, bias_of, float_weights, followed_by, with_weights
+from circleopt.rewriting.passes import rewrite
 from circleopt.types.dtype import Array
 
-_Convolution: TypeAlias = op.Conv2D | op.DepthwiseConv2D
+_Layer: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.FullyConnected
 
 
 class _Branch(NamedTuple):
-    """A convolution, seen from the image before any Pad."""
+    """A layer, seen from its operand before any Pad. A FullyConnected has no window."""
 
-    layer: _Convolution
+    layer: _Layer
     image: Node
-    strides: tuple[int, int]
-    offsets: tuple[range, range]
+    strides: tuple[int, ...]
+    offsets: tuple[range, ...]
     """The rows and the columns of the image that the first window reads."""
     filter: Const
     bias: Array
 
 
 def _branch(n: Node) -> _Branch | None:
-    if not isinstance(n, _Convolution) or activation_of(n) is not Act.NONE or not read_once(n):
+    if not isinstance(n, _Layer) or activation_of(n) is not Act.NONE or not read_once(n):
         return None
-    filter, windows, shape = float_weights(n), windows_of(n), n.x.type.shape
-    if not filter or not windows or not shape or (bias := bias_of(n)) is None:
+    if not (filter := float_weights(n)) or (bias := bias_of(n)) is None:
+        return None
+    if isinstance(n, op.FullyConnected):
+        return _Branch(n, n.x, (), (), filter, bias)
+    if not (windows := windows_of(n)) or not (shape := n.x.type.shape):
         return None
     image, starts = n.x, [0, 0]
     if isinstance(image, op.Pad):
@@ -45,7 +48,7 @@ def _branch(n: Node) -> _Branch | None:
                 image, starts = image.x, [-top, -left]
     for axis, (window, size) in enumerate(zip(windows, shape[1:3], strict=True)):
         if n.padding is Padding.SAME:
-            if not isinstance(size, int) and window.stride > 1:
+            if not isinstance(size, int) and window.stride > 1 and window.extent > 1:
                 return None
             starts[axis] -= window.same_margin(size if isinstance(size, int) else 1)
     rows = range(starts[0], starts[0] + windows[0].extent, n.dilation_h_factor)
@@ -53,7 +56,7 @@ def _branch(n: Node) -> _Branch | None:
     return _Branch(n, image, (n.stride_h, n.stride_w), (rows, columns), filter, bias)
 
 
-def _places(offsets: tuple[range, range], host: _Branch) -> tuple[Array, ...] | None:
+def _places(offsets: tuple[range, ...], host: _Branch) -> tuple[Array, ...] | None:
     """The index of these taps in the host's filter, if it has them all."""
     pairs = list(zip(offsets, host.offsets, strict=True))
     if not all(offset in own for wanted, own in pairs for offset in wanted):
@@ -70,14 +73,16 @@ def _added(filter: Const, index: tuple[slice | Array, ...], terms: Callable[[], 
     return Const.computed(filter.type, total, filter.name)
 
 
-def _with_convolution(host: _Branch, guest: _Branch, sign: int) -> Layer | None:
-    alike = type(host.layer) is type(guest.layer) and host.filter.shape[3] == guest.filter.shape[3]
+def _with_layer(host: _Branch, guest: _Branch, sign: int) -> Layer | None:
+    alike = (
+        type(host.layer) is type(guest.layer) and host.filter.shape[-1] == guest.filter.shape[-1]
+    )
     if not alike or guest.image is not host.image or guest.strides != host.strides:
         return None
     if (places := _places(guest.offsets, host)) is None:
         return None
     filter = _added(host.filter, (slice(None), *places), lambda: sign * guest.filter.array)
-    return host.layer.with_fields(filter=filter, bias=f32(host.bias + sign * guest.bias))
+    return with_weights(host.layer, filter, bias=f32(host.bias + sign * guest.bias))
 
 
 def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
@@ -88,8 +93,8 @@ def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
         if not step or not f:
             return None
         shortcut, f = step[0], step[1].then(f)
-    places = _places((range(1), range(1)), host)
-    if not f or f.rank > 1 or not places or host.strides != (1, 1):
+    places = host.strides == (1, 1) and _places((range(1), range(1)), host)
+    if not f or f.rank > 1 or not places:
         return None
     if host.image.type.shape != host.layer.type.shape:
         return None
@@ -102,9 +107,9 @@ def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
     return followed_by(host.layer.with_fields(filter=filter), Affine(shift=f.shift))
 
 
-@rewrite(op.Add, op.Sub)
-def merge_added_branches(n: op.Add | op.Sub) -> Node | None:
-    """Add a smaller convolution or a shortcut into the filter of the convolution beside it."""
+@rewrite(op.Add, op.Sub, inexact=True)
+def merge_added_layers(n: op.Add | op.Sub) -> Node | None:
+    """Add a like or smaller layer, or a shortcut, into the weights of the layer beside it."""
     sign = 1 if isinstance(n, op.Add) else -1
     for x, other in ((n.x, n.y), (n.y, n.x)):
         if (host := _branch(x)) is None:
@@ -112,8 +117,15 @@ def merge_added_branches(n: op.Add | op.Sub) -> Node | None:
         if x.type.shape != other.type.shape or None in (x.type.shape or ())[1:]:
             return None
         guest = _branch(other)
-        merged = _with_convolution(host, guest, sign) if guest else None
+        merged = _with_layer(host, guest, sign) if guest else None
         if merged := merged or _with_shortcut(host, other, sign):
             subtracted = sign < 0 and x is n.y
             return with_activation_of(n, followed_by(merged, Affine(-1)) if subtracted else merged)
     return None
+
+
+merge_added_branches = merge_added_layers.part(
+    "merge_added_branches",
+    "Add a smaller convolution or a shortcut into the filter of the convolution beside it.",
+    when=lambda n: not isinstance(n.x, op.FullyConnected),
+)

@@ -21,8 +21,9 @@ from circleopt.passes.fuse.weights import (
     weights_of,
     with_weights,
 )
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import local_pass, rewrite
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import LocalPass, rewrite
 from circleopt.shape_infer import typed
 from circleopt.types.dtype import Array
 
@@ -54,22 +55,7 @@ def _stacked(layers: Sequence[Node]) -> Layer:
     return with_weights(layers[0], joined, bias=f32(np.concatenate(biases)))
 
 
-@rewrite(op.Add)
-def merge_added_layers(n: op.Add) -> Node | None:
-    """Turn the sum of two like layers on one operand into one, with the sum of their weights."""
-    a, b = n.x, n.y
-    if not isinstance(a, _Dense) or not isinstance(b, _Dense) or a.x is not b.x or a.type != b.type:
-        return None
-    if a.fused_activation_function is not Act.NONE or not read_once(a) or not read_once(b):
-        return None
-    if (kind := _kind(a)) is None or kind != _kind(b):
-        return None
-    (v, w), biases = _parameters([a, b])
-    total = Const.computed(v.type, lambda: v.array + w.array, v.name)
-    return with_activation_of(n, with_weights(a, total, bias=f32(sum(biases))))
-
-
-@rewrite(op.Concatenation)
+@rewrite(op.Concatenation, inexact=True)
 def merge_concatenated_layers(n: op.Concatenation) -> Node | None:
     """Turn like layers on one operand, whose channels are joined, into one wider layer."""
     if n.axis not in (-1, (n.type.rank or 0) - 1) or n.fused_activation_function is not Act.NONE:
@@ -85,7 +71,9 @@ def merge_concatenated_layers(n: op.Concatenation) -> Node | None:
     return n.with_fields(xs=parts) if len(parts) > 1 else parts[0]
 
 
-def _merge_with_siblings(n: Node) -> bool:
+@local_pass(op.Conv2D, op.FullyConnected, inexact=True)
+def merge_sibling_layers(n: Node, context: Context) -> bool:
+    """Turn like layers on one operand into one and a SplitV, for a device that pays per layer."""
     if (kind := _kind(n)) is None:
         return False
     assert isinstance(n, _Dense)
@@ -98,22 +86,14 @@ def _merge_with_siblings(n: Node) -> bool:
     pairs = sorted(
         zip(layers, typed(split).results, strict=True), key=lambda pair: pair[0].position
     )
-    if not try_replace(*pairs[0]):
+    if not try_replace(*pairs[0], context):
         return False
     for pair in pairs[1:]:
-        try_replace(*pair)
+        try_replace(*pair, context)
     return True
 
 
-merge_sibling_layers = LocalPass(
-    "merge_sibling_layers",
-    (op.Conv2D, op.FullyConnected),
-    _merge_with_siblings,
-    "Turn like layers on one operand into one and a SplitV, for devices with a cost per operator.",
-)
-
-
-@rewrite(op.Conv2D, op.FullyConnected)
+@rewrite(op.Conv2D, op.FullyConnected, inexact=True)
 def merge_stacked_layers(n: op.Conv2D | op.FullyConnected) -> Node | None:
     """Merge a 1x1 convolution or FullyConnected into the like layer before it, if that is less."""
     first = n.x

@@ -16,7 +16,7 @@ from circleopt.passes.fuse.affine import (
     read_once,
     values_of,
 )
-from circleopt.passes.fuse.affine_into_producer import absorbed
+from circleopt.passes.fuse.affine_into_producer import folded_into
 from circleopt.passes.fuse.formulas import (
     PRODUCTS,
     along_rows,
@@ -30,8 +30,7 @@ from circleopt.passes.fuse.formulas import (
     reduction,
     squared,
 )
-from circleopt.rewriting.runner import rewrite
-from circleopt.targets.kernels import is_circle
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
 
@@ -52,7 +51,7 @@ def _scaled(n: Node, new: Node, constant: Array) -> Node | None:
     return with_activation_of(n, Affine(constant).of(new))
 
 
-@rewrite(*PRODUCTS)
+@rewrite(*PRODUCTS, inexact=True)
 def fuse_softmax(n: Node) -> Node | None:
     """Turn Exp over its Sum along the last axis into a Softmax."""
     for powers, total, constant in _quotients(n, -1):
@@ -66,7 +65,7 @@ def fuse_softmax(n: Node) -> Node | None:
     return None
 
 
-@rewrite(*PRODUCTS)
+@rewrite(*PRODUCTS, inexact=True)
 def fuse_l2_norm(n: Node) -> Node | None:
     """Turn x over its rows' norm into an L2Normalization, if the epsilon is the kernel's."""
     if not has_two_factors(n) or n.type.byte_count() > _LARGEST_L2_BYTES:
@@ -91,10 +90,10 @@ def _variance(n: Node) -> tuple[Node, list[int], float] | None:
     return (*found, epsilon) if found and epsilon >= 0 and read_once(mean) else None
 
 
-@rewrite(*PRODUCTS)
+@rewrite(*PRODUCTS, inexact=True)
 def fuse_rmsnorm(n: Node) -> Node | None:
     """Turn x over its rows' root mean square into an RmsNorm, in a Circle model."""
-    if n.type.rank not in (3, 4) or not is_circle(n.graph):  # the ranks that ONE's kernels take
+    if n.type.rank not in (3, 4):  # the ranks that ONE's kernels take
         return None
     for x, variance, gamma in _quotients(n, -0.5):
         match _variance(variance), x.type.shape:
@@ -147,13 +146,13 @@ def _distributed(n: Node) -> tuple[Node, Node, Node, Node] | None:
     return None
 
 
-@rewrite(*AFFINE)
+@rewrite(*AFFINE, inexact=True)
 def fuse_instnorm(n: Node) -> Node | None:
     """Turn a normalization over height and width into an InstanceNorm, in a Circle model."""
-    if n.type.rank not in (3, 4) or not is_circle(n.graph):
+    if n.type.rank not in (3, 4):
         return None
     if isinstance(affine_operand(n), op.InstanceNorm) and (step := affine_of(n)):
-        return with_activation_of(n, absorbed(*step))
+        return with_activation_of(n, folded_into(*step))
     if found := _distributed(n):
         x, mean, scale, shift = found
         (gamma, powers), beta = product(scale), values_of(shift)
@@ -171,7 +170,7 @@ def fuse_instnorm(n: Node) -> Node | None:
     return None
 
 
-@rewrite(op.Add)
+@rewrite(op.Add, inexact=True)
 def factor_normalization(n: op.Add) -> Node | None:
     """Let a normalization scale the centred value that its variance needs anyway."""
     if (found := _distributed(n)) is None:

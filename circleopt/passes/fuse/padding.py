@@ -16,7 +16,7 @@ from circleopt.builder.movement import reshape
 from circleopt.nodes import Node, Padding, i32
 from circleopt.passes.fuse.affine import f32, read_once
 from circleopt.passes.fuse.weights import bias_of, movable_shape, rearranged
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import Dim, DType, Shape, dim
 
 
@@ -142,19 +142,19 @@ def fuse_slice_with_tconv(n: op.Slice) -> Node | None:
             return None
         if window.same_margin(kept[axis]) != begin[axis - 1]:
             return None
-    heir = conv.with_fields(
+    replacement = conv.with_fields(
         output_shape=i32(kept), padding=Padding.SAME if cropped else conv.padding
     )
     if whole[3] == kept[3]:
-        return heir
+        return replacement
     if not movable_shape(conv) or (bias := bias_of(conv)) is None:
         return None
     channels = slice(first, first + kept[3])
     filter = rearranged(conv, (kept[3], *taps[1:]), lambda w: w[channels])
-    return heir.with_fields(filter=filter, bias=conv.bias and f32(bias[channels]))
+    return replacement.with_fields(filter=filter, bias=conv.bias and f32(bias[channels]))
 
 
-@rewrite(op.Conv2D, op.DepthwiseConv2D)
+@rewrite(op.Conv2D, op.DepthwiseConv2D, inexact=True)
 def trim_filter(n: op.Conv2D | op.DepthwiseConv2D) -> Node | None:
     """Drop the rim of a filter that is so large for its image that it only ever meets padding."""
     image, taps = n.x.type.shape, n.filter.type.static_shape

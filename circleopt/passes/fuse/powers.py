@@ -6,13 +6,13 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.activations import activation_of
-from circleopt.analysis.shapes import spreads_over
+from circleopt.analysis.shapes import broadcasts_to
 from circleopt.nodes import Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import affine_of, f32
 from circleopt.passes.fuse.formulas import close, is_bare, is_inner, number, squared
-from circleopt.passes.fuse.rounding import is_rounded
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 
@@ -31,7 +31,7 @@ def fuse_rsqrt(n: op.Div) -> Node | None:
     return op.Rsqrt(n.y.x) if close([(one.uniform or 0) * step.scales[0]], [1]) else None
 
 
-@rewrite(op.Div)
+@rewrite(op.Div, inexact=True)
 def transform_sqrt_div_to_rsqrt_mul(n: op.Div) -> Node | None:
     """Multiply by an Rsqrt in place of dividing by a Sqrt."""
     if not isinstance(n.y, op.Sqrt) or not is_inner(n.y):
@@ -40,12 +40,16 @@ def transform_sqrt_div_to_rsqrt_mul(n: op.Div) -> Node | None:
 
 
 @rewrite(op.Square, op.Pow, op.SquaredDifference)
-def replace_power_with_mul(n: op.Square | op.Pow | op.SquaredDifference) -> Node | None:
+def replace_power_with_mul(
+    n: op.Square | op.Pow | op.SquaredDifference, context: Context
+) -> Node | None:
     """Multiply in place of Square, SquaredDifference and small powers, whose kernels are slower."""
     if n.type.dtype is not DType.FLOAT32:
         return None
     x = op.Sub(n.x, n.y) if isinstance(n, op.SquaredDifference) else n.x
-    if isinstance(n, op.Pow) and (is_rounded(n) or not spreads_over(n.y.type.shape, x.type.shape)):
+    if isinstance(n, op.Pow) and (
+        context.rounding.feeds_rounding(n) or not broadcasts_to(n.y.type.shape, x.type.shape)
+    ):
         return None
     match number(n.y) if isinstance(n, op.Pow) else 2:
         case 2:
@@ -70,7 +74,7 @@ def fuse_squared_difference(n: Node) -> Node | None:
     return op.SquaredDifference(difference.x, difference.y)
 
 
-@rewrite(op.Div)
+@rewrite(op.Div, inexact=True)
 def replace_div_with_mul(n: op.Div) -> Node | None:
     """Multiply by a constant's reciprocal in place of dividing by it."""
     found = affine_of(n)
@@ -79,7 +83,7 @@ def replace_div_with_mul(n: op.Div) -> Node | None:
     return with_activation_of(n, op.Mul(found[0], f32(found[1].scale)))
 
 
-@rewrite(op.Div)
+@rewrite(op.Div, inexact=True)
 def fuse_mul_with_div(n: op.Div) -> Node | None:
     """Merge a Mul by a constant into the Div of or by a constant that follows it."""
     for scaled, constant in ((n.x, n.y), (n.y, n.x)):

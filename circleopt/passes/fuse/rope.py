@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.analysis.shapes import spreads_over
+from circleopt.analysis.shapes import broadcasts_to
 from circleopt.analysis.strided_slice import strided_slice_steps
 from circleopt.nodes import Const, Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.formulas import both_ways, is_inner
-from circleopt.rewriting.runner import Rewrite, rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import Shape
 
 
@@ -44,7 +44,7 @@ def fuse_rope(n: op.Add) -> Node | None:
                     for x, cos in both_ways(straight):
                         tables = [table.type.shape for table in (sin, cos)]
                         if (_half(low), _half(high)) == ((x, 0), (x, 1)) and all(
-                            spreads_over(shape, x.type.shape) and _is_table(shape, x)
+                            broadcasts_to(shape, x.type.shape) and _is_table(shape, x)
                             for shape in tables
                         ):
                             return with_activation_of(n, op.RoPE(x, sin, cos))
@@ -56,17 +56,11 @@ def _is_table(shape: Shape | None, x: Node) -> bool:
     return bool(shape and x.type.shape and len(shape) == 4 and shape[-1] == x.type.shape[-1])
 
 
-def _one_position(n: op.Add) -> Node | None:
-    new = fuse_rope.propose(n)
+@rewrite(op.Add)
+def fuse_rope_of_one_position(n: op.Add) -> Node | None:
+    """Make a RoPE where its tables have one row, the only one that ONE's runtime reads."""
+    new = fuse_rope.function(n)
     if not isinstance(new, op.RoPE):
         return None
     rows = {(table.type.shape or ())[:3] for table in (new.sin, new.cos)}
     return new if rows == {(1, 1, 1)} else None
-
-
-fuse_rope_of_one_position = Rewrite(
-    "fuse_rope_of_one_position",
-    (op.Add,),
-    _one_position,
-    "Make a RoPE where its tables have one row, the only one that ONE's runtime reads.",
-)

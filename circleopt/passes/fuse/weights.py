@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
-from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import float_constant, stored_constant
-from circleopt.module import Module
 from circleopt.nodes import Const, Node, Padding
 from circleopt.passes.fuse.affine import LARGEST_SHIFT, Affine, f32, values_of
-from circleopt.types import Blob, DType, Quantization
+from circleopt.types import DType, Quantization
 from circleopt.types.blob import release_mapped_pages
 from circleopt.types.dtype import Array
 
@@ -63,44 +61,16 @@ def bias_of(n: Layer) -> Array | None:
     return None if values is None else np.broadcast_to(values.reshape(-1), channels)
 
 
-_holders: WeakKeyDictionary[Module, dict[Blob, list[ref[Const]]]] = WeakKeyDictionary()
-
-
 def can_copy(weights: Node) -> bool:
     """Whether a changed copy of these weights leaves the file about as large as it is."""
     if (stored := stored_constant(weights)) is None:
         return False
-    module = stored.graph.module if stored.graph else None
-
-    def fits(holders: Iterable[Const | None]) -> bool:
-        readers = sum(len(each.uses) for each in {stored, *holders} if each)
-        readers += 0 if weights is stored else len(weights.uses) - 1
-        return (readers - 1) * stored.data.size <= _SPARE_BYTES
-
-    if module is None:
-        return fits([])
-    if module not in _holders:
-        _holders[module] = _shared_buffers(module)
-    known = [holder() for holder in _holders[module].get(stored.data, ())]
-    if fits(known) and not all(each and each.graph for each in known):
-        # One that is gone may have left its bytes to another constant.
-        _holders[module] = _shared_buffers(module)
-        known = [holder() for holder in _holders[module].get(stored.data, ())]
-    return fits(known)
-
-
-def _shared_buffers(module: Module) -> dict[Blob, list[ref[Const]]]:
-    """The signatures of a language model, for one, read the same bytes from graphs of their own."""
-    found: dict[Blob, list[ref[Const]]] = {}
-    for graph in module.graphs:
-        for node in graph.nodes:
-            if isinstance(node, Const):
-                found.setdefault(node.data, []).append(ref(node))
-    return {  # small ones may be copied anyway, and would only have the search run again
-        blob: each
-        for blob, each in found.items()
-        if blob.size * (len(each) - 1) > _SPARE_BYTES // 2
-    }
+    # The signatures of a language model, for one, read the same bytes from graphs of their own.
+    graph = stored.graph
+    graphs = (graph.module.graphs if graph.module else [graph]) if graph else []
+    holders = {stored, *(n for each in graphs for n in each.constants.get(stored.data, ()))}
+    readers = sum(len(n.uses) for n in holders) + (weights is not stored) * (len(weights.uses) - 1)
+    return (readers - 1) * stored.data.size <= _SPARE_BYTES
 
 
 def scaled_weights(weights: Node, factor: Array) -> Node | None:

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import TypeAlias
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import single_axis
+from circleopt.analysis.axes import named_axis
 from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import reinterprets
 from circleopt.analysis.strided_slice import Run, strided_slice_steps
@@ -21,9 +21,8 @@ from circleopt.nodes import Node, Out, i32
 from circleopt.nodes.base import unattached
 from circleopt.passes.layout.channels import Weight, channels, reorder, weights_after
 from circleopt.passes.layout.shuffles import row_order, sole_reshape
-from circleopt.rewriting.replace import permitted
-from circleopt.rewriting.runner import GraphPass
-from circleopt.targets.kernels import runs
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import graph_pass
 from circleopt.types import Type
 
 MAX_RUNS = 12  # for one user; past this, a Transpose is the faster way to copy
@@ -33,8 +32,8 @@ Wire: TypeAlias = tuple[int, int]
 """Where a channel comes from: the number of a source tensor, and the channel there."""
 
 
-@GraphPass
-def remove_channel_shuffle(graph: Graph) -> bool:
+@graph_pass
+def remove_channel_shuffle(graph: Graph, context: Context) -> bool:
     """Replace channel shuffles, and the Splits after them, by slices and reordered filters."""
     shuffles = [n for n in graph.nodes if isinstance(n, op.Reshape) and _selections(n)]
     if not shuffles:
@@ -46,7 +45,9 @@ def remove_channel_shuffle(graph: Graph) -> bool:
         if shuffle not in seen:
             web = _web_around(shuffle)
             seen |= web
-            changed |= _Rewiring(graph, sorted(web, key=lambda n: place.get(n, -1))).attempt()
+            changed |= _ChannelTracer(graph, sorted(web, key=lambda n: place.get(n, -1))).attempt(
+                context
+            )
     return changed
 
 
@@ -75,9 +76,9 @@ def _selected(n: Node) -> list[Sequence[int]] | None:
         case op.Reshape(op.Transpose(op.Reshape() as split) as swap) if len(split.uses) == 1:
             alone = sole_reshape(swap) and not reinterprets(split) and channels(split.x) == sizes[0]
             return [order] if alone and (order := row_order(swap, sizes[0])) else None
-        case op.Concatenation(fused_activation_function=op.Act.NONE) if n.axis % rank == rank - 1:
+        case op.Concatenation(fused_activation_function=op.Act.NONE) if named_axis(n) == rank - 1:
             return [range(sizes[0])]
-        case op.Split() | op.SplitV() if single_axis(n.axis, rank) == rank - 1:
+        case op.Split() | op.SplitV() if named_axis(n) == rank - 1:
             return [range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
         case op.Slice() if (begin := ints(n.begin)) and not any(begin[:-1]):
             return [range(begin[-1], begin[-1] + sizes[0])]
@@ -126,7 +127,7 @@ def _web_around(shuffle: Node) -> set[Node]:
     return web
 
 
-class _Rewiring:
+class _ChannelTracer:
     def __init__(self, graph: Graph, web: list[Node]) -> None:
         self.graph, self.web, self.inside = graph, web, set(web)
         self.sources: list[Node] = []
@@ -134,7 +135,7 @@ class _Rewiring:
         self.slices: dict[tuple[int, int, int], Node] = {}
         self.most_runs = 0
 
-    def attempt(self) -> bool:
+    def attempt(self, context: Context) -> bool:
         changes: list[tuple[Node, list[Node], Node]] = []
         weights: list[tuple[list[Weight], list[int]]] = []
         for node in self.web:
@@ -151,9 +152,7 @@ class _Rewiring:
                         wires = sorted(wires)
                     changes.append((tensor, users, self._joined(wires, tensor.type)))
         made = list(unattached([new for _, _, new in changes]))
-        if self.most_runs > MAX_RUNS or not all(
-            runs(node, self.graph) and permitted(self.web[0], node) for node in made
-        ):
+        if self.most_runs > MAX_RUNS or not context.permits(self.web[0], made):
             return False
         for tensor, users, new in changes:
             self.graph.add(new, position=tensor.position, stem=tensor.name or "channels")

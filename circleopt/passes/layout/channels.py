@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import permutation, reduced_axes
+from circleopt.analysis.axes import named_axes, named_axis, permutation
 from circleopt.analysis.constants import ints, stored_constant
 from circleopt.nodes import Const, Node, Out
 from circleopt.types import Dim, Quantization
@@ -125,7 +125,7 @@ def _tied(n: Node, index: int | None, count: Dim) -> list[Node | Weight] | None:
             return [Weight(n, 1, 0), *[Weight(n, len(n.operands) - 1, 0)] * (n.bias is not None)]
         case op.Shape() if index == 0:
             return []
-        case op.Reduce() if n.x.type.rank and reduced_axes(n) == [n.x.type.rank - 1]:
+        case op.Reduce() if n.x.type.rank and named_axes(n) == [n.x.type.rank - 1]:
             # Float sums only round differently.
             return [] if index == 0 else None
     data = _channelwise(n)
@@ -155,7 +155,7 @@ def _channelwise(n: Node) -> Sequence[int] | None:
             return range(len(n.operands))
         case op.RmsNorm():
             return [0, 1]
-        case op.Concatenation() if last > 0 and n.axis % (last + 1) != last:
+        case op.Concatenation() if last > 0 and named_axis(n) != last:
             return range(len(n.xs))
         case op.Pool() | op.Resize() | op.View():
             return [0]
@@ -165,6 +165,6 @@ def _channelwise(n: Node) -> Sequence[int] | None:
             return [0]
         case op.Transpose() if (permutation(n) or ())[-1:] == (last,):
             return [0]
-        case op.Reduce() if (axes := reduced_axes(n)) and axes[-1] + 1 != n.x.type.rank:
+        case op.Reduce() if (axes := named_axes(n)) and axes[-1] + 1 != n.x.type.rank:
             return [0]
     return None

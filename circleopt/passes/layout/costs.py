@@ -73,8 +73,8 @@ def cheapest_plan(network: Network, frozen: Collection[Root], transpose_price: f
 
 
 def _surcharge(operator: Operator, index: int) -> float:
-    assert operator.freedom is not None
-    extra = RESHAPE_PRICE * operator.freedom.extra_ops(operator.orders[index])
+    assert operator.rule is not None
+    extra = RESHAPE_PRICE * operator.rule.extra_ops(operator.orders[index])
     return extra + RESPELLING_PRICE * (index > 0)
 
 

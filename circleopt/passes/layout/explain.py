@@ -9,7 +9,7 @@ from circleopt.analysis.constants import stored_constant
 from circleopt.nodes import Node, Out, Transpose
 from circleopt.passes.layout.network import transparent
 from circleopt.passes.layout.orders import operator_order, tensor_order
-from circleopt.passes.layout.rules import freedom_of
+from circleopt.passes.layout.rules import layout_rule
 
 _REACH = 200  # nodes on each side
 
@@ -44,23 +44,23 @@ def _upward(tensor: Node, order: Perm) -> Iterable[_Step]:
     node = tensor.op if isinstance(tensor, Out) else tensor
     if isinstance(node, Transpose) and (perm := transparent(node)):
         return [(node, [(node.x, compose(perm, order))])]
-    freedom = freedom_of(node)
-    own = freedom and operator_order(freedom.result, order)
-    if freedom is None or not own or own not in freedom.offers(own):
+    rule = layout_rule(node)
+    own = rule and operator_order(rule.result, order)
+    if rule is None or not own or own not in rule.offers(own):
         return [] if stored_constant(node) else [(node, None)]
-    data = [(x, runs) for index, runs in freedom.operands.items() if (x := node.operands[index])]
+    data = [(x, runs) for index, runs in rule.operands.items() if (x := node.operands[index])]
     return [(node, [(x, tensor_order(runs, own, x.type.rank or 0)) for x, runs in data])]
 
 
 def _downward(tensor: Node, order: Perm) -> Iterable[_Step]:
     for node, index in tensor.uses:
-        freedom = freedom_of(node)
-        runs = freedom.operands.get(index) if freedom else None
+        rule = layout_rule(node)
+        runs = rule.operands.get(index) if rule else None
         own = None if runs is None else operator_order(runs, order)
         if perm := transparent(node):
             yield node, [(node, compose(inverse(perm), order))]
-        elif freedom is None or own is None or own not in freedom.offers(own):
+        elif rule is None or own is None or own not in rule.offers(own):
             yield node, None
         else:
             ranks = [(result, result.type.rank or 0) for result in node.results]
-            yield node, [(x, tensor_order(freedom.result, own, rank)) for x, rank in ranks]
+            yield node, [(x, tensor_order(rule.result, own, rank)) for x, rank in ranks]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.axes import named_axes
 from circleopt.builder.movement import reshape
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.fuse.affine import f32
 from circleopt.passes.fuse.formulas import number
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.shape_infer import typed
 from circleopt.types import DType, dim
 
@@ -36,7 +36,7 @@ def _region(end: op.Reshape) -> tuple[op.Reshape, list[Node]] | None:
 def _group_size(mean: op.Mean, flat: Node, whole: Node) -> int | None:
     """How many channels lie in each of the rows that `mean` averages."""
     shape, image = flat.type.shape or (), whole.type.shape or ()
-    axes = reduced_axes(mean) if isinstance(mean.axes, Const) and mean.keep_dims else None
+    axes = named_axes(mean) if isinstance(mean.axes, Const) and mean.keep_dims else None
     if not axes or mean.x.type.shape != shape or None in (*shape, *image):
         return None
     if any(size != 1 and axis not in axes for axis, size in enumerate(shape) if axis > min(axes)):
@@ -66,7 +66,7 @@ def _group_mean(x: Node, size: int) -> Node | None:
     return reshape(typed(spread), [batch, channels, 1, 1])
 
 
-@rewrite(op.Reshape)
+@rewrite(op.Reshape, inexact=True)
 def unflatten_group_norm(n: op.Reshape) -> Node | None:
     """Normalize groups of channels on the image as it is, which then may be channel-last."""
     if n.type.rank != 4 or n.type.dtype is not DType.FLOAT32 or not isinstance(n.x, _STEPS):

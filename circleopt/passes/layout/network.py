@@ -14,8 +14,8 @@ from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import reinterprets
 from circleopt.graph import Graph
 from circleopt.nodes import Node, Out, Transpose
-from circleopt.passes.layout.orders import Freedom, operator_order, tensor_order
-from circleopt.passes.layout.rules import freedom_of
+from circleopt.passes.layout.orders import LayoutRule, operator_order, tensor_order
+from circleopt.passes.layout.rules import layout_rule
 
 MAX_ORDERS = 12  # per operator; those asked for by the nearest Transposes come first
 
@@ -23,16 +23,16 @@ MAX_ORDERS = 12  # per operator; those asked for by the nearest Transposes come 
 class Operator:
     """A node with the orders worth trying for it. The first is the order as written."""
 
-    __slots__ = ("freedom", "node", "orders")
+    __slots__ = ("node", "orders", "rule")
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.freedom: Freedom | None = freedom_of(node)
-        self.orders = [identity(len(self.freedom.result) if self.freedom else 0)]
+        self.rule: LayoutRule | None = layout_rule(node)
+        self.orders = [identity(len(self.rule.result) if self.rule else 0)]
 
     @property
     def loose(self) -> bool:
-        return self.freedom is not None and self.freedom.loose
+        return self.rule is not None and self.rule.loose
 
 
 class Read(NamedTuple):
@@ -48,10 +48,10 @@ class Read(NamedTuple):
 
     def wanted(self, order: Perm) -> Perm:
         """The order in which the root is needed when the reader is in `order`."""
-        freedom = self.reader.freedom
-        if freedom is None or self.operand not in freedom.operands:
+        rule = self.reader.rule
+        if rule is None or self.operand not in rule.operands:
             return self.perm
-        own = tensor_order(freedom.operands[self.operand], order, len(self.perm))
+        own = tensor_order(rule.operands[self.operand], order, len(self.perm))
         return compose(self.perm, own)
 
 
@@ -69,8 +69,8 @@ class Root:
 
     def made(self, order: Perm) -> Perm:
         """The order in which the root comes when its producer is in `order`."""
-        freedom = self.producer.freedom
-        return tensor_order(freedom.result, order, self.rank) if freedom else identity(self.rank)
+        rule = self.producer.rule
+        return tensor_order(rule.result, order, self.rank) if rule else identity(self.rank)
 
 
 def transparent(node: Node) -> Perm | None:
@@ -133,9 +133,9 @@ class Network:
 
     def _consequences(self, operator: Operator, order: Perm) -> Iterator[tuple[Root, Perm]]:
         """The order that each tensor of an operator takes when it is in `order`."""
-        freedom, node = operator.freedom, operator.node
-        assert freedom is not None
-        for index, runs in freedom.operands.items():
+        rule, node = operator.rule, operator.node
+        assert rule is not None
+        for index, runs in rule.operands.items():
             operand = node.operands[index]
             assert operand is not None
             if not stored_constant(operand):
@@ -150,19 +150,19 @@ class Network:
         """Let all who make or read `root` consider having it in `order`."""
         if order not in root.asked and not stored_constant(root.node):
             root.asked.add(order)
-            if freedom := root.producer.freedom:
-                self._consider(root.producer, operator_order(freedom.result, order))
+            if rule := root.producer.rule:
+                self._consider(root.producer, operator_order(rule.result, order))
             self._ask_readers(root, order)
 
     def _ask_readers(self, root: Root, order: Perm) -> None:
         for reader, index, perm in root.reads:
-            if reader.freedom and index in reader.freedom.operands:
+            if reader.rule and index in reader.rule.operands:
                 own = compose(inverse(perm), order)
-                self._consider(reader, operator_order(reader.freedom.operands[index], own))
+                self._consider(reader, operator_order(reader.rule.operands[index], own))
 
     def _consider(self, operator: Operator, order: Perm | None) -> None:
-        assert operator.freedom is not None
-        offers: Iterable[Perm] = operator.freedom.offers(order or operator.orders[0])
+        assert operator.rule is not None
+        offers: Iterable[Perm] = operator.rule.offers(order or operator.orders[0])
         for offer in offers:
             if offer not in operator.orders and len(operator.orders) < MAX_ORDERS:
                 operator.orders.append(offer)

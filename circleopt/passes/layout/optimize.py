@@ -11,15 +11,14 @@ from circleopt.nodes import Node, Transpose, i32
 from circleopt.passes.layout.costs import TRANSPOSE_PRICE, Form, Plan, cheapest_plan, form_of
 from circleopt.passes.layout.network import Network, Operator, Read, Root
 from circleopt.passes.layout.orders import Move, rebuilt, tensor_order
-from circleopt.rewriting.replace import permitted
-from circleopt.rewriting.runner import GraphPass
-from circleopt.targets.kernels import runs
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import graph_pass
 
 MAX_ATTEMPTS = 8
 
 
-@GraphPass
-def optimize_layout(graph: Graph) -> bool:
+@graph_pass
+def optimize_layout(graph: Graph, context: Context) -> bool:
     """Give every operator the axis order that leaves the fewest bytes to transpose."""
     network = Network(graph)
     if not network.roots:
@@ -28,7 +27,7 @@ def optimize_layout(graph: Graph) -> bool:
     price = TRANSPOSE_PRICE
     for attempt in range(MAX_ATTEMPTS + 1):
         plan = cheapest_plan(network, frozen, price) if attempt < MAX_ATTEMPTS else {}
-        draft = _Draft(graph, network, plan)
+        draft = _Draft(graph, network, plan, context)
         if draft.refused_orders or draft.refused_roots - frozen:
             frozen |= draft.refused_roots
             for operator in draft.refused_orders:
@@ -40,17 +39,17 @@ def optimize_layout(graph: Graph) -> bool:
     return False
 
 
-@GraphPass
-def convert_nchw_to_nhwc(graph: Graph) -> bool:
+@graph_pass
+def convert_nchw_to_nhwc(graph: Graph, context: Context) -> bool:
     """The same as optimize_layout."""
-    return optimize_layout.run(graph)
+    return optimize_layout.apply(graph, context)
 
 
 class _Draft:
     """The nodes that a plan needs, made without touching the graph."""
 
-    def __init__(self, graph: Graph, network: Network, plan: Plan) -> None:
-        self.graph, self.network, self.plan = graph, network, plan
+    def __init__(self, graph: Graph, network: Network, plan: Plan, context: Context) -> None:
+        self.graph, self.network, self.plan, self.context = graph, network, plan, context
         self.transposes = 0
         self.refused_orders: list[Operator] = []
         self.refused_roots: set[Root] = set()
@@ -81,7 +80,7 @@ class _Draft:
         return bool(self._rewired)
 
     def _place(self, operator: Operator) -> None:
-        node, freedom = operator.node, operator.freedom
+        node, rule = operator.node, operator.rule
         order = self.plan.get(operator, operator.orders[0])
         operands = list(node.operands)
         for root, read in self._reads.get(node, ()):
@@ -90,17 +89,15 @@ class _Draft:
         first = next(filter(None, roots), None)
         made = self._result_order(first, order) if first else ()
         new = node
-        if freedom and (operator in self.plan or made != identity(len(made))):
+        if rule and (operator in self.plan or made != identity(len(made))):
             read_already = {read.operand for _, read in self._reads.get(node, ())}
-            for index, axes in freedom.operands.items():
+            for index, axes in rule.operands.items():
                 if index not in read_already and (x := operands[index]) and stored_constant(x):
                     operands[index] = self._constant(x, tensor_order(axes, order, x.type.rank or 0))
-            new = rebuilt(freedom, Move(node, order, made, operands))
+            new = rebuilt(rule, Move(node, order, made, operands))
             if new is not node:
                 helpers = [x for x in new.operands if x and x not in operands]
-                if operator in self.plan and not all(
-                    self._allowed(node, x) for x in (new, *helpers)
-                ):
+                if operator in self.plan and not self.context.permits(node, (new, *helpers)):
                     self.refused_orders.append(operator)
                 self._new.append((new, node))
         else:
@@ -108,7 +105,7 @@ class _Draft:
             self._rewired += [(node, i, x) for i, (old, x) in pairs if x and x is not old]
         for given, result in zip(roots, new.results, strict=True):
             if given is not None:
-                held = made if freedom else identity(given.rank)  # a call's results differ in rank
+                held = made if rule else identity(given.rank)  # a call's results differ in rank
                 self._stock[given] = {form_of(given, held): (result, held)}
 
     def _result_order(self, root: Root, order: Perm) -> Perm:
@@ -145,7 +142,8 @@ class _Draft:
                 source, i32(perm), type=source.type.permuted(perm)
             )
         if copy.graph is None:
-            if not self._allowed(root.transposes[0][0] if root.transposes else self._example, copy):
+            replaced = root.transposes[0][0] if root.transposes else self._example
+            if not self.context.permits(replaced, [copy]):
                 self.refused_roots.add(root)
             self._new.append((copy, read.reader.node))
         stock[form] = copy, order
@@ -156,6 +154,3 @@ class _Draft:
             single = node.type.element_count == 1
             self._constants[node, order] = node if single else transposed(node, order)
         return self._constants[node, order]
-
-    def _allowed(self, old: Node, new: Node) -> bool:
-        return runs(new, self.graph) and permitted(old, new)

@@ -1,4 +1,4 @@
-"""How an operator's freedom to compute in another axis order is described.
+"""Layout rules: how an operator computes in another axis order.
 
 An *order* of a tensor is a perm: to hold `x` in order `p` is to hold `Transpose(x, p)`. An
 operator has axes of its own, each of which stands for a run of axes in every operand and result;
@@ -43,7 +43,7 @@ class Move(NamedTuple):
         return Gather(rows, i32(order), type=rows.type)
 
 
-class Freedom(NamedTuple):
+class LayoutRule(NamedTuple):
     """The orders in which one operator can compute."""
 
     operands: dict[int, Runs]
@@ -86,9 +86,9 @@ def _placed(axes: list[int], rank: int) -> Perm:
     return tuple(moved.get(place, place) for place in range(rank))
 
 
-def rebuilt(freedom: Freedom, move: Move) -> Node:
+def rebuilt(rule: LayoutRule, move: Move) -> Node:
     """The operator of `move` in its new order, with its results typed."""
-    new = freedom.rebuild(move)
+    new = rule.rebuild(move)
     if new.graph is None:
         for old, result in zip(move.node.results, new.results, strict=True):
             vars(result)["type"] = old.type.permuted(move.result_order)

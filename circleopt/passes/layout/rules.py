@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import accumulate, pairwise
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import Perm, identity, inverse, reduced_axes, single_axis
-from circleopt.analysis.constants import ints, stored_constant
+from circleopt.analysis.axes import (
+    Perm,
+    axis_field,
+    axis_groups,
+    identity,
+    inverse,
+    named_axes,
+    named_axis,
+)
+from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import reinterprets, rounds_as_image_mean
 from circleopt.analysis.shapes import reshape_target
 from circleopt.builder.movement import permuted_constant, reshape, reshape_sizes
 from circleopt.nodes import Const, Node, i32
 from circleopt.nodes.dispatch import Table
-from circleopt.passes.layout.orders import Freedom, Move, Runs, one_each
-from circleopt.types import Dim, DType, Shape, dim
+from circleopt.passes.layout.orders import LayoutRule, Move, one_each
+from circleopt.types import DType, Shape
 
-_rule: Table[Callable[[Any], Freedom | None]] = Table()
+_rule: Table[Callable[[Any], LayoutRule | None]] = Table()
 
 
-def freedom_of(node: Node) -> Freedom | None:
+def layout_rule(node: Node) -> LayoutRule | None:
     """None for a node that has to stay as written."""
-    rule = _rule.find(type(node))
-    if rule is None or node.stateful or reinterprets(node) or stored_constant(node):
+    describe = _rule.find(type(node))
+    if describe is None or node.stateful or reinterprets(node) or stored_constant(node):
         return None
     for tensor in (*node.operands, *node.results):
         if tensor is not None and tensor.type.shape is None:
@@ -31,7 +38,7 @@ def freedom_of(node: Node) -> Freedom | None:
         quantization = tensor and tensor.type.quantization
         if quantization and not quantization.per_tensor and not isinstance(tensor, Const):
             return None
-    return rule(node) if node.results else None
+    return describe(node) if node.results else None
 
 
 def _shape(node: Node) -> Shape:
@@ -42,13 +49,13 @@ def _rank(node: Node) -> int:
     return len(_shape(node))
 
 
-def _same_axes(x: Node, rebuild: Callable[[Move], Node], index: int = 0, **more: Any) -> Freedom:
+def _same_axes(x: Node, rebuild: Callable[[Move], Node], **more: Any) -> LayoutRule:
     runs = one_each(_rank(x))
-    return Freedom({index: runs}, runs, rebuild, **more)
+    return LayoutRule({0: runs}, runs, rebuild, **more)
 
 
-def _dropping(x: Node, axes: Iterable[int], rebuild: Callable[[Move], Node]) -> Freedom:
-    return Freedom({0: one_each(_rank(x))}, one_each(_rank(x), frozenset(axes)), rebuild)
+def _dropping(x: Node, axes: Iterable[int], rebuild: Callable[[Move], Node]) -> LayoutRule:
+    return LayoutRule({0: one_each(_rank(x))}, one_each(_rank(x), frozenset(axes)), rebuild)
 
 
 def _gathers(*rows: Node) -> Callable[[Perm], float]:
@@ -61,7 +68,7 @@ def _gathers(*rows: Node) -> Callable[[Perm], float]:
 
 
 @_rule(op.Elementwise, op.Select)
-def elementwise(n: Node) -> Freedom | None:
+def elementwise(n: Node) -> LayoutRule | None:
     data = {index: x for index, x in enumerate(n.operands) if x is not None}
     if isinstance(n, op.Select) and any(_rank(x) != _rank(n) for x in data.values()):
         return None
@@ -69,18 +76,18 @@ def elementwise(n: Node) -> Freedom | None:
 
 
 @_rule(op.BroadcastTo)
-def broadcast_to(n: op.BroadcastTo) -> Freedom | None:
+def broadcast_to(n: op.BroadcastTo) -> LayoutRule | None:
     if not isinstance(n.shape, Const):
         return None
     return _broadcasting(n, {0: n.x}, lambda move: move.remade(shape=move.rows("shape")))
 
 
-def _broadcasting(n: Node, data: dict[int, Node], finish: Callable[[Move], Node]) -> Freedom:
+def _broadcasting(n: Node, data: dict[int, Node], finish: Callable[[Move], Node]) -> LayoutRule:
     rank = _rank(n)
     runs = {i: one_each(rank, frozenset(range(rank - _rank(x)))) for i, x in data.items()}
     narrow = {i: x for i, x in data.items() if _rank(x) < rank and set(_shape(x)) - {1}}
     if not narrow:
-        return Freedom(runs, one_each(rank), finish)
+        return LayoutRule(runs, one_each(rank), finish)
 
     def reshaped(order: Perm) -> list[Node]:
         """The run-time operands of lower rank whose axes are no longer the last ones."""
@@ -96,7 +103,7 @@ def _broadcasting(n: Node, data: dict[int, Node], finish: Callable[[Move], Node]
     def offers(order: Perm) -> list[Perm]:
         return [order] if all(reshape_sizes(_shape(x)) for x in reshaped(order)) else []
 
-    return Freedom(runs, one_each(rank), rebuild, offers, lambda order: len(reshaped(order)))
+    return LayoutRule(runs, one_each(rank), rebuild, offers, lambda order: len(reshaped(order)))
 
 
 def _strays(x: Node, order: Perm) -> bool:
@@ -121,28 +128,25 @@ def _widened(x: Node, order: Perm) -> Node:
 # Operators that name axes
 
 
-@_rule(op.Concatenation)
-def concatenation(n: op.Concatenation) -> Freedom | None:
-    runs = one_each(_rank(n))
-    if any(_rank(x) != _rank(n) for x in n.xs):
+@_rule(op.Concatenation, op.Split, op.SplitV, op.Cumsum, op.ReverseV2)
+@_rule(op.Pack, op.ExpandDims, op.Unpack, op.ArgMax, op.ArgMin)
+def along_one_axis(n: Any) -> LayoutRule | None:
+    """The operator may also add that axis, or drop it."""
+    if (axis := named_axis(n)) is None:
         return None
-    operands = dict.fromkeys(range(len(n.xs)), runs)
-    return Freedom(operands, runs, lambda move: move.remade(axis=move.axis(n.axis)))
-
-
-@_rule(op.Split, op.SplitV, op.Cumsum, op.ReverseV2)
-def along_one_axis(n: op.Split | op.SplitV | op.Cumsum | op.ReverseV2) -> Freedom | None:
-    if len(axes := ints(n.axis) or ()) != 1:
-        return None
+    data = range(len(n.xs)) if n.variadic else [n.operand_names.index("x")]
+    before, after = _rank(n.operands[data[0]]), _rank(n.results[0])
+    rank = max(before, after)
+    operand, result = (one_each(rank, frozenset([axis] * (r < rank))) for r in (before, after))
 
     def rebuild(move: Move) -> Node:
-        return move.remade(axis=i32([move.axis(axes[0])] if _rank(n.axis) else move.axis(axes[0])))
+        return move.remade(**axis_field(n, [move.axis(axis)]))
 
-    return _same_axes(n.x, rebuild, n.operand_names.index("x"))
+    return LayoutRule(dict.fromkeys(data, operand), result, rebuild)
 
 
 @_rule(op.Padded, op.Slice, op.Tile)
-def per_axis(n: op.Padded | op.Slice | op.Tile) -> Freedom | None:
+def per_axis(n: op.Padded | op.Slice | op.Tile) -> LayoutRule | None:
     names = [name for name in n.operand_names if name not in ("x", "value")]
     rows = [getattr(n, name) for name in names]
     if any(_shape(each)[:1] != (_rank(n.x),) for each in rows):
@@ -155,7 +159,7 @@ def per_axis(n: op.Padded | op.Slice | op.Tile) -> Freedom | None:
 
 
 @_rule(op.StridedSlice)
-def strided_slice(n: op.StridedSlice) -> Freedom | None:
+def strided_slice(n: op.StridedSlice) -> LayoutRule | None:
     rank, rows = _rank(n.x), (n.begin, n.end, n.strides)
     if n.ellipsis_mask or n.new_axis_mask or any(_shape(each) != (rank,) for each in rows):
         return None
@@ -172,7 +176,7 @@ def strided_slice(n: op.StridedSlice) -> Freedom | None:
 
 
 @_rule(op.Gather)
-def gather(n: op.Gather) -> Freedom | None:
+def gather(n: op.Gather) -> LayoutRule | None:
     if n.batch_dims or stored_constant(n.x):  # a table is best read by its rows
         return None
     rank, count = _rank(n.x), _rank(n.indices)
@@ -182,30 +186,11 @@ def gather(n: op.Gather) -> Freedom | None:
         tuple(range(axis, axis + count)),
         *((after + count - 1,) for after in range(axis + 1, rank)),
     )
-    return Freedom({0: one_each(rank)}, result, lambda move: move.remade(axis=move.axis(axis)))
-
-
-@_rule(op.Pack, op.ExpandDims)
-def adding_an_axis(n: op.Pack | op.ExpandDims) -> Freedom | None:
-    rank, packs = _rank(n), isinstance(n, op.Pack)
-    axis = n.axis % rank if isinstance(n, op.Pack) else single_axis(n.axis, rank)
-    if axis is None:
-        return None
-
-    def rebuild(move: Move) -> Node:
-        return move.remade(axis=move.axis(axis) if packs else i32(move.axis(axis)))
-
-    data = range(len(n.operands) if packs else 1)
-    return Freedom(dict.fromkeys(data, one_each(rank, frozenset([axis]))), one_each(rank), rebuild)
-
-
-@_rule(op.Unpack)
-def unpack(n: op.Unpack) -> Freedom:
-    return _dropping(n.x, [n.axis % _rank(n.x)], lambda move: move.remade(axis=move.axis(n.axis)))
+    return LayoutRule({0: one_each(rank)}, result, lambda move: move.remade(axis=move.axis(axis)))
 
 
 @_rule(op.Squeeze)
-def squeeze(n: op.Squeeze) -> Freedom | None:
+def squeeze(n: op.Squeeze) -> LayoutRule | None:
     shape = _shape(n.x)
     axes = {axis % len(shape) for axis in n.squeeze_dims or ()}
     axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
@@ -214,16 +199,9 @@ def squeeze(n: op.Squeeze) -> Freedom | None:
     return _dropping(n.x, axes, lambda m: m.remade(squeeze_dims=sorted(map(m.axis, axes))))
 
 
-@_rule(op.ArgMax, op.ArgMin)
-def arg_extreme(n: op.ArgMax | op.ArgMin) -> Freedom | None:
-    if (axis := single_axis(n.axis, _rank(n.x))) is None:
-        return None
-    return _dropping(n.x, [axis], lambda move: move.remade(axis=i32(move.axis(axis))))
-
-
 @_rule(op.Reduce)
-def reduction(n: op.Reduce) -> Freedom | None:
-    if not (axes := reduced_axes(n)) or rounds_as_image_mean(n, axes):
+def reduction(n: op.Reduce) -> LayoutRule | None:
+    if not (axes := named_axes(n)) or rounds_as_image_mean(n, axes):
         return None
 
     def rebuild(move: Move) -> Node:
@@ -244,7 +222,7 @@ def reduction(n: op.Reduce) -> Freedom | None:
 
 
 @_rule(op.Shape)
-def shape(n: op.Shape) -> Freedom:
+def shape(n: op.Shape) -> LayoutRule:
     def rebuild(move: Move) -> Node:
         sizes = op.Shape(move.operands[0], out_type=n.out_type, type=n.type)
         return op.Gather(sizes, i32(inverse(move.order)), name=n.name)
@@ -256,7 +234,7 @@ def shape(n: op.Shape) -> Freedom:
 
 
 @_rule(op.Rowwise, op.FullyConnected)
-def rowwise(n: op.Rowwise | op.FullyConnected) -> Freedom | None:
+def rowwise(n: op.Rowwise | op.FullyConnected) -> LayoutRule | None:
     match n:
         case op.FullyConnected() if not n.keep_num_dims or _shape(n)[:-1] != _shape(n.x)[:-1]:
             return None
@@ -267,7 +245,7 @@ def rowwise(n: op.Rowwise | op.FullyConnected) -> Freedom | None:
 
 
 @_rule(op.BatchMatMul)
-def batch_matmul(n: op.BatchMatMul) -> Freedom | None:
+def batch_matmul(n: op.BatchMatMul) -> LayoutRule | None:
     """Besides any order of the batch axes, an adjoint flag or a swap of the operands is free."""
     rank = _rank(n)
     if n.adj_x or {_rank(n.x), _rank(n.y)} != {rank} or n.type.dtype is not DType.FLOAT32:
@@ -288,14 +266,14 @@ def batch_matmul(n: op.BatchMatMul) -> Freedom | None:
         return move.remade(x=left, y=right, adj_y=move.order[-1] == depth)
 
     # Kernels want the depth last in both operands, and otherwise transpose the right one.
-    return Freedom({0: x, 1: y}, result, rebuild, offers, lambda order: order[-1] != depth)
+    return LayoutRule({0: x, 1: y}, result, rebuild, offers, lambda order: order[-1] != depth)
 
 
 # Reshape
 
 
 @_rule(op.Reshape)
-def regrouping(n: op.Reshape) -> Freedom | None:
+def regrouping(n: op.Reshape) -> LayoutRule | None:
     before, after, target = _shape(n.x), _shape(n), reshape_target(n)
     if 0 in before or target is None or len(target) != len(after):
         return None
@@ -310,30 +288,6 @@ def regrouping(n: op.Reshape) -> Freedom | None:
             return move.remade(shape=move.rows("shape", move.result_order), new_shape=None)
         return move.remade(shape=i32(sizes[axis] for axis in move.result_order), new_shape=None)
 
-    operand, result = axis_groups(before, after)
-    return Freedom({0: operand}, result, rebuild, loose=True)
-
-
-def axis_groups(before: Shape, after: Shape) -> tuple[Runs, Runs]:
-    """The shortest runs of axes that a Reshape turns into each other, leaving out size 1."""
-    old, new = ([a for a, size in enumerate(shape) if size != 1] for shape in (before, after))
-    if not old or not new:
-        return ((tuple(old),), (tuple(new),)) if old or new else ((), ())
-    heads, tails = _products([after[axis] for axis in new])
-    cuts = [(0, 0)]
-    for i, (head, tail) in enumerate(zip(*_products([before[a] for a in old]), strict=True), 1):
-        for j in range(cuts[-1][1], len(heads)):
-            if (head is not None and head == heads[j]) or (tail is not None and tail == tails[j]):
-                cuts.append((i, j + 1))
-                break
-    cuts.append((len(old), len(new)))
-    spans = list(pairwise(cuts))
-    return (
-        tuple(tuple(old[start[0] : end[0]]) for start, end in spans),
-        tuple(tuple(new[start[1] : end[1]]) for start, end in spans),
-    )
-
-
-def _products(sizes: list[Dim]) -> tuple[list[Dim], list[Dim]]:
-    """At each place between two axes, the elements that the axes before and after it span."""
-    return list(accumulate(sizes[:-1], dim.mul)), list(accumulate(sizes[:0:-1], dim.mul))[::-1]
+    groups = axis_groups(before, after)
+    operand, result = (tuple(group[side] for group in groups) for side in (0, 1))
+    return LayoutRule({0: operand}, result, rebuild, loose=True)

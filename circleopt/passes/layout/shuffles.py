@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from math import prod
 
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import inverse
 from circleopt.analysis.quantization import reinterprets
 from circleopt.analysis.strided_slice import Run, strided_slice_steps
 from circleopt.builder.movement import reshape
-from circleopt.nodes import Node, Reshape, Transpose, i32
+from circleopt.nodes import Node, Reshape, Transpose
 from circleopt.passes.layout.channels import (
     Weight,
     channels,
@@ -23,8 +23,9 @@ from circleopt.passes.layout.channels import (
 )
 from circleopt.passes.layout.network import transparent
 from circleopt.passes.layout.transpose_chains import chains_to
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import local_pass
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import LocalPass, rewrite
 from circleopt.types import Dim, dim
 
 _MAX_CHANNELS = 1 << 22
@@ -58,11 +59,6 @@ def _reordered(sizes: Sequence[Dim], perm: Sequence[int]) -> list[int]:
     return order
 
 
-def _undone(order: list[int]) -> list[int]:
-    undone: list[int] = np.argsort(order).tolist()
-    return undone
-
-
 def sole_reshape(n: Node) -> Reshape | None:
     """The Reshape that alone reads `n`."""
     if len(n.uses) != 1:
@@ -71,37 +67,21 @@ def sole_reshape(n: Node) -> Reshape | None:
     return user if isinstance(user, Reshape) and index == 0 and not reinterprets(user) else None
 
 
-@rewrite(Reshape)
-def remove_unnecessary_transpose(n: Reshape) -> Node | None:
-    """Lower the rank of a Transpose between two Reshapes, by merging axes that move together."""
-    if not (isinstance(swap := n.x, Transpose) and isinstance(swap.x, Reshape)):
-        return None
-    if len(swap.uses) > 1 or not (found := wide_axes(swap)):
-        return None
-    shape, perm = found
-    heads = [axis for at, axis in enumerate(perm) if at == 0 or perm[at - 1] != axis - 1]
-    starts = sorted(heads)
-    if len(starts) < 2:
-        return n.with_fields(x=swap.x.x)
-    merged = reshape(swap.x.x, [dim.mul(*shape[a:b]) for a, b in pairwise([*starts, len(shape)])])
-    if merged is None or len(starts) == swap.type.rank:
-        return None
-    return n.with_fields(x=Transpose(merged, i32(map(starts.index, heads))))
-
-
-def _fold_transpose_into_weights(n: Transpose) -> bool:
+@local_pass(Transpose)
+def fold_transpose_into_weights(n: Transpose, context: Context) -> bool:
+    """Fold a flatten order or a channel shuffle into the weights before or after it."""
     before, after = n.x, sole_reshape(n)
     if isinstance(before, op.View) and len(before.uses) == 1 and not reinterprets(before):
         order = row_order(n, channels(before.x))
         if order and (weights := weights_before(before.x, before)):
-            return _replace_with(_skipping(n, after), weights, order)
+            return _replace_with(_skipping(n, after), weights, order, context)
     if after and (order := row_order(n, channels(after))) and (weights := weights_after(after)):
-        return _replace_with(_skipping(n, after), weights, _undone(order))
+        return _replace_with(_skipping(n, after), weights, inverse(order), context)
     match n.users:
         case [op.FullyConnected(keep_num_dims=False) as product] if len(n.uses) == 1:
             order = row_order(n, channels(product.weights)) if product.x is n else None
             if order and (weights := weights_reading(product)):
-                return _replace_with(_skipping(n, None), weights, _undone(order))
+                return _replace_with(_skipping(n, None), weights, inverse(order), context)
     return False
 
 
@@ -110,32 +90,32 @@ def _skipping(n: Transpose, after: Reshape | None) -> tuple[Node, Node | None]:
     return (after, after.with_fields(x=n.x)) if after else (n, reshape(n.x, n.type.shape))
 
 
-def _replace_with(pair: tuple[Node, Node | None], weights: list[Weight], order: list[int]) -> bool:
+def _replace_with(
+    pair: tuple[Node, Node | None], weights: list[Weight], order: Sequence[int], context: Context
+) -> bool:
     old, new = pair
-    if new is None or not try_replace(old, new):
+    if new is None or not try_replace(old, new, context):
         return False
     reorder(weights, order)
     return True
 
 
-fold_transpose_into_weights = LocalPass(
-    "fold_transpose_into_weights",
-    (Transpose,),
-    _fold_transpose_into_weights,
-    "Fold a flatten order or a channel shuffle into the weights before or after it.",
-)
-
-
-def _fuse_pixel_shuffle(n: Transpose) -> bool:
+@local_pass(Transpose)
+def fuse_pixel_shuffle(n: Transpose, context: Context) -> bool:
+    """Turn a pixel shuffle or its inverse into DepthToSpace or SpaceToDepth, reordering filters."""
     if (after := sole_reshape(n)) is None:
         return False
-    if (found := wide_axes(n)) and _fuse_blocks(n.x, after, *found):
+    if (found := wide_axes(n)) and _fuse_blocks(n.x, after, *found, context):
         return True
     # Google's converter keeps to rank 4, and so spells a shuffle with two Transposes.
-    return any(_fuse_blocks(x, after, list(shape), perm) for x, shape, perm in chains_to(n))
+    return any(
+        _fuse_blocks(x, after, list(shape), perm, context) for x, shape, perm in chains_to(n)
+    )
 
 
-def _fuse_blocks(before: Node, after: Reshape, shape: list[Dim], perm: list[int]) -> bool:
+def _fuse_blocks(
+    before: Node, after: Reshape, shape: list[Dim], perm: Sequence[int], context: Context
+) -> bool:
     if not isinstance(before, Reshape) or len(before.uses) > 1 or reinterprets(before):
         return False
     source = before.x
@@ -145,17 +125,17 @@ def _fuse_blocks(before: Node, after: Reshape, shape: list[Dim], perm: list[int]
         block, order = pattern
         weights = [] if order == sorted(order) else weights_before(source, before)
         new: Node = op.DepthToSpace(source, block_size=block)
-    elif pattern := _pixel_shuffle(after, source, [shape[a] for a in perm], _undone(perm)):
+    elif pattern := _pixel_shuffle(after, source, [shape[a] for a in perm], inverse(perm)):
         block, order = pattern
         weights = [] if order == sorted(order) else weights_after(after)
         new = op.SpaceToDepth(source, block_size=block)
     else:
         return False
-    return weights is not None and _replace_with((after, new), weights, order)
+    return weights is not None and _replace_with((after, new), weights, order, context)
 
 
 def _pixel_shuffle(
-    deep: Node, wide: Node, shape: list[Dim], perm: list[int]
+    deep: Node, wide: Node, shape: list[Dim], perm: Sequence[int]
 ) -> tuple[int, list[int]] | None:
     """The block size and channel order with which DepthToSpace takes `deep` to `wide`.
 
@@ -174,15 +154,9 @@ def _pixel_shuffle(
     return block, _reordered(inner, [axis - column - 1 for axis in perm if axis > column])
 
 
-fuse_pixel_shuffle = LocalPass(
-    "fuse_pixel_shuffle",
-    (Transpose,),
-    _fuse_pixel_shuffle,
-    "Turn a pixel shuffle or its inverse into DepthToSpace or SpaceToDepth, reordering filters.",
-)
-
-
-def _fuse_space_to_depth(n: op.Concatenation) -> bool:
+@local_pass(op.Concatenation)
+def fuse_space_to_depth(n: op.Concatenation, context: Context) -> bool:
+    """Turn the joined strided slices of every pixel phase into SpaceToDepth, reordering filters."""
     block = round(len(n.xs) ** 0.5)
     if block < 2 or block**2 != len(n.xs) or n.type.rank != 4 or n.axis % 4 != 3:
         return False
@@ -203,16 +177,8 @@ def _fuse_space_to_depth(n: op.Concatenation) -> bool:
         if not steps or steps[3:] != [Run(0, depth, 1)] or tuple(steps[:3]) not in phases:
             return False
         places.append(phases.pop(tuple(steps[:3])))
-    order = _undone([place * depth + channel for place in places for channel in range(depth)])
+    order = inverse([place * depth + channel for place in places for channel in range(depth)])
     weights = [] if places == sorted(places) else weights_after(n)
     if weights is None or n.fused_activation_function is not op.Act.NONE:
         return False
-    return _replace_with((n, op.SpaceToDepth(source, block_size=block)), weights, order)
-
-
-fuse_space_to_depth = LocalPass(
-    "fuse_space_to_depth",
-    (op.Concatenation,),
-    _fuse_space_to_depth,
-    "Turn the joined strided slices of every pixel phase into SpaceToDepth, reordering filters.",
-)
+    return _replace_with((n, op.SpaceToDepth(source, block_size=block)), weights, order, context)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import axis_field, named_axes, named_axis
 from circleopt.analysis.constants import ints
-from circleopt.analysis.quantization import rounds_as_image_mean
+from circleopt.analysis.quantization import data_operands, rounds_as_image_mean
 from circleopt.analysis.strided_slice import Run, strided_slice_steps
-from circleopt.builder.movement import reshape_sizes
-from circleopt.nodes import Const, Node, i32
+from circleopt.builder.movement import reshape, reshape_sizes
+from circleopt.nodes import Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.shape_infer import typed
-from circleopt.targets.constraints import axes_of
 from circleopt.types import Dim, dim
 
 PORTABLE_RANK = 4
@@ -30,16 +30,9 @@ def view(x: Node, shape: Sequence[Dim] | None) -> Node:
         if x.x.type.quantization != x.type.quantization:
             break
         x = x.x
-    if shape is not None and x.type.shape == tuple(shape) and None not in shape:
-        return x
-    sizes, quantization = reshape_sizes(shape), x.type.quantization
-    if sizes is None or (quantization and not quantization.per_tensor):
+    if (reshaped := reshape(x, shape)) is None:
         raise Inexpressible
-    if isinstance(x, Const):
-        return x.with_fields(type=x.type.with_shape(shape))
-    if isinstance(x, op.Dequantize) and isinstance(x.x, Const):
-        return typed(x.with_fields(x=view(x.x, shape)))
-    return op.Reshape(x, i32(sizes), type=x.type.with_shape(shape))
+    return reshaped
 
 
 class Axis(NamedTuple):
@@ -149,7 +142,7 @@ def _product(n: op.BatchMatMul) -> Form:
 
 @form_of(op.Reduce)
 def _reduction(n: op.Reduce) -> Form | None:
-    axes = axes_of(n.axes, n.x)
+    axes = named_axes(n)
     if not axes or rounds_as_image_mean(n, axes):
         return None
     rounds = n.type.quantization is not None and isinstance(n, op.Mean)  # unlike, with keep_dims
@@ -161,22 +154,17 @@ def _reduction(n: op.Reduce) -> Form | None:
     return Form([n.x], dict.fromkeys(axes, "reduce"), build, _alike, exact)
 
 
-@form_of(op.ArgMax, op.ArgMin, op.Cumsum, op.ReverseV2)
-def _along_one_axis(n: op.ArgMax | op.ArgMin | op.Cumsum | op.ReverseV2) -> Form | None:
+@form_of(op.ArgMax, op.ArgMin, op.Cumsum, op.ReverseV2, op.Concatenation)
+def _along_one_axis(n: Node) -> Form | None:
     def build(xs: list[Node], actions: list[Any]) -> Node:
-        axis = _where(actions)
-        return n.with_fields(x=xs[0], axis=i32(axis if n.axis.type.rank else axis[0]))
+        operands = [*xs, *n.operands[len(xs) :]]
+        return n.with_operands(operands, **axis_field(n, _where(actions)))
 
-    axes = axes_of(n.axis, n.x)
-    return Form([n.x], {axes[0]: "along"}, build) if axes and len(axes) == 1 else None
-
-
-@form_of(op.Concatenation)
-def _concatenation(n: op.Concatenation) -> Form:
-    def build(xs: list[Node], actions: list[Any]) -> Node:
-        return n.with_fields(xs=xs, axis=_where(actions)[0])
-
-    return Form(n.xs, {n.axis % max(1, _rank(n)): ()}, build, _from_outer)
+    if (axis := named_axis(n)) is None:
+        return None
+    joins = isinstance(n, op.Concatenation)
+    form = Form(data_operands(n), {axis: ()}, build)
+    return form._replace(join=_from_outer) if joins else form
 
 
 def _from_outer(outer: Any, inner: Any, inner_size: Dim) -> Any:
@@ -191,7 +179,7 @@ def _split(n: op.Split | op.SplitV) -> Form | None:
             return n.with_fields(x=xs[0], axis=i32(axis))
         return n.with_fields(x=xs[0], axis=i32(axis), sizes=i32(actions[axis]))
 
-    if not (axes := axes_of(n.axis, n.x)):
+    if not (axes := named_axes(n)):
         return None
     lengths = tuple((part.type.shape or ())[axes[0]] for part in n.results)
     fixed = all(isinstance(length, int) for length in lengths)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Node, i32
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 
-@rewrite(op.HardSwish)
+@rewrite(op.HardSwish, inexact=True)
 def decompose_hardswish(n: op.HardSwish) -> Node | None:
     """Spell a float HardSwish out as an Add with ReLU6 and two Muls."""
     if n.type.dtype is not DType.FLOAT32:
@@ -17,7 +17,7 @@ def decompose_hardswish(n: op.HardSwish) -> Node | None:
     return op.Mul(n.x, op.Mul(gate, Const(1 / 6)))
 
 
-@rewrite(op.Softmax)
+@rewrite(op.Softmax, inexact=True)
 def decompose_softmax(n: op.Softmax) -> Node | None:
     """Spell a float Softmax out as ReduceMax, Sub, Exp, Sum and Div."""
     if n.type.dtype is not DType.FLOAT32 or not n.x.type.rank:

@@ -13,16 +13,16 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
-from circleopt.analysis.axes import permutation
+from circleopt.analysis.axes import named_axes, permutation
 from circleopt.analysis.constants import ints
+from circleopt.builder.calls import inlined
 from circleopt.builder.decompositions import expanded
 from circleopt.builder.movement import transpose
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.legalize.axis_actions import Inexpressible, sliced, taken, view
 from circleopt.passes.legalize.decompose import decompose_hardswish, decompose_softmax
-from circleopt.passes.legalize.partition import copy_node
-from circleopt.targets.constraints import axes_of, channel_multiplier
+from circleopt.targets.constraints import channel_multiplier
 from circleopt.types import Dim, DType, Type, dim
 from circleopt.types.dtype import Array
 
@@ -91,7 +91,7 @@ def _looked_up(n: op.Unary, function: Callable[[float], float]) -> Ways:
 
 @_ways(op.HardSwish)
 def _hard_swish(n: op.HardSwish) -> Ways:
-    if spelled_out := decompose_hardswish.propose(n):
+    if spelled_out := decompose_hardswish.function(n):
         yield spelled_out
 
 
@@ -99,7 +99,7 @@ def _hard_swish(n: op.HardSwish) -> Ways:
 def _softmax(n: op.Softmax) -> Ways:
     if _floats(n) and n.beta != 1:
         yield op.Softmax(op.Mul(n.x, Const(n.beta)), beta=1.0)
-    if spelled_out := decompose_softmax.propose(n):
+    if spelled_out := decompose_softmax.function(n):
         yield spelled_out
 
 
@@ -263,7 +263,7 @@ def _unpack(n: op.Unpack) -> Ways:
 @_ways(op.Split, op.SplitV)
 def _split(n: op.Split | op.SplitV) -> Ways:
     shape = n.x.type.static_shape
-    for axis in axes_of(n.axis, n.x) or ():
+    for axis in named_axes(n) or ():
         lengths = [_shape(part)[axis] for part in n.results]
         if shape and all(lengths):
             ranges = (range(a, b) for a, b in pairwise(accumulate(lengths, initial=0)))
@@ -290,7 +290,7 @@ def _slice(n: op.Slice | op.StridedSlice) -> Ways:
 @_ways(op.ReverseV2)
 def _reverse(n: op.ReverseV2) -> Ways:
     x = n.x
-    for axis in axes_of(n.axis, x) or ():
+    for axis in named_axes(n) or ():
         if not isinstance(size := _shape(n)[axis], int):
             return
         x = op.Gather(x, i32(range(size)[::-1]), axis=axis)
@@ -337,8 +337,4 @@ def _inlined(n: op.StablehloComposite) -> Ways:
     callee = n.decomposition_subgraph
     if callee.protected or [x.type for x in n.inputs] != [x.type for x in callee.inputs]:
         return
-    copies: dict[Node | None, Any] = {None: None, **dict(zip(callee.inputs, n.inputs, strict=True))}
-    for node in callee.ordered():
-        if node not in copies and not isinstance(node, op.Output):
-            copy_node(node, copies)
-    yield [copies[output.x] for output in callee.outputs]
+    yield inlined(callee, [x for x in n.inputs if x])

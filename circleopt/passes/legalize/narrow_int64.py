@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.activations import activation_of
 from circleopt.analysis.quantization import data_operands
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.nodes.base import unattached
+from circleopt.rewriting.context import Context
 from circleopt.rewriting.replace import try_replace
 from circleopt.shape_infer import typed
-from circleopt.targets.kernels import runs
-from circleopt.targets.target import Target, faults
+from circleopt.targets.target import Target
 from circleopt.types import DType, Type
 
 Range = tuple[int, int]
@@ -26,10 +27,6 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     op.Add: operator.add, op.Sub: operator.sub, op.Mul: operator.mul, op.Maximum: max,
     op.Minimum: min,
 }  # fmt: skip
-_COPYING = (
-    op.View, op.Transpose, op.BroadcastTo, op.Tile, op.ReverseV2, op.Slice, op.StridedSlice,
-    op.Gather, op.GatherNd, op.Concatenation, op.Pack,
-)  # fmt: skip
 # These read int64 operands without their result's type depending on it.
 _READERS = (
     op.Cast, op.Comparison, op.Movement, op.Reduce, op.OneHot, op.Fill, op.ArgMax, op.ArgMin,
@@ -44,33 +41,33 @@ class _Twin(NamedTuple):
     """How many rejected operators in a row it does without."""
 
 
-def narrow_int64(graph: Graph, target: Target) -> bool:
+def narrow_int64(graph: Graph, target: Target, context: Context) -> bool:
     """Build an int32 twin of each int64 tensor, and use it where that ends a rejection."""
     twins: dict[Node | None, _Twin] = {}
     changed = False
 
     def suits(new: Node) -> bool:
         added = [n for n in unattached([typed(new)]) if n.code]
-        return all(runs(n, graph) and not faults(target, n) for n in added)
+        return all(context.runs(n, graph) and not target.faults(n) for n in added)
 
     for node in graph.ordered():
         wide = node.type.dtype is DType.INT64 and not node.type.quantization
         read = [twins[x] for x in node.operands if x in twins]
         if node.graph is None or not (wide or read) or (node.code and node.stateful):
             continue
-        spares = bool(node.code and faults(target, node)) + max([0, *(t.spares for t in read)])
+        spares = bool(node.code and target.faults(node)) + max([0, *(t.spares for t in read)])
         if wide and (span := _range(node, twins)) and _INT32[0] <= span[0] <= span[1] <= _INT32[1]:
             if suits(twin := _narrowed(node, twins)):
                 twins[node] = _Twin(twin, span, spares)
         elif spares and read and _reads_either(node, twins):
             new = node.with_operands([twins[x].node if x in twins else x for x in node.operands])
-            changed |= suits(new) and try_replace(node, new)
+            changed |= suits(new) and try_replace(node, new, context, legalizing=True)
     # What is still read as int64, by the caller for one, is widened again at the end.
     for original, (narrow, _, spares) in reversed(twins.items()):
         if original and original.graph and spares:
             widened = op.Cast(narrow, type=original.type)
             if suits(widened) or spares > 1:
-                changed |= try_replace(original, widened)
+                changed |= try_replace(original, widened, context, legalizing=True)
     return changed
 
 
@@ -104,7 +101,7 @@ def _range(n: Node, twins: dict[Node | None, _Twin]) -> Range | None:
         case op.Select(_, x, y) | op.SelectV2(_, x, y):
             return hull(x, y)
         case op.Binary(x, y) if type(n) in _ARITHMETIC and hull(x, y):
-            if getattr(n, "fused_activation_function", op.Act.NONE) is op.Act.NONE:
+            if activation_of(n) is op.Act.NONE:
                 ends = [_ARITHMETIC[type(n)](a, b) for a in twins[x].range for b in twins[y].range]
                 return min(ends), max(ends)
         case op.FloorDiv(x, y) | op.FloorMod(x, y) if hull(x, y) and twins[y].range[0] > 0:
@@ -115,7 +112,7 @@ def _range(n: Node, twins: dict[Node | None, _Twin]) -> Range | None:
             low, high = twins[x].range
             if isinstance(count := x.type.element_count, int):
                 return min(low, 0) * count, max(high, 0) * count
-        case _ if isinstance(n, _COPYING):
+        case op.Selects() | op.Concatenation() | op.Pack():
             return hull(*data_operands(n))
     return None
 

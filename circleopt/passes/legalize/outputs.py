@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.builder.movement import reshape
+from circleopt.builder.movement import reshape_sizes
 from circleopt.graph import Graph
-from circleopt.nodes import Const, Node, Output
+from circleopt.nodes import Const, Node, Output, i32
 from circleopt.shape_infer import typed
 
 
@@ -31,8 +31,8 @@ def _copy(x: Node, graph: Graph) -> Node:
         return x.with_fields(name=f"{x.name}'")
     if isinstance(x, op.Reshape):
         return op.Reshape(x.x, x.shape, new_shape=x.new_shape, type=x.type)
-    view = reshape(x, x.type.shape)
-    target = typed(view.shape if isinstance(view, op.Reshape) and view.shape else op.Shape(x))
+    sizes = reshape_sizes(x.type.shape)
+    target = typed(op.Shape(x) if sizes is None else i32(sizes))
     there = (node for node in graph.nodes if _gives(node) == _gives(target))
     return op.Reshape(x, next(there, target))
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
+from circleopt.builder.calls import moved_copy
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import (
@@ -20,16 +21,14 @@ from circleopt.nodes import (
     Encoded,
     If,
     Input,
-    Multiple,
     Node,
     Out,
     StablehloComposite,
     While,
 )
 from circleopt.shape_infer import infer_untyped
-from circleopt.targets.target import Target, faults
+from circleopt.targets.target import Target
 
-_OF_THE_CALLER = ("operator_slot", "tensor_slot")
 _OF_THE_TENSOR = ("stored_shape", "min", "max", "unnamed")
 
 
@@ -51,9 +50,7 @@ def outline_regions(module: Module, target: Target) -> int:
 
 def _host_graphs(module: Module) -> list[Graph]:
     """The entry points and their control flow. Any other callee is part of one operator."""
-    called = {callee for graph in module.graphs for n in graph.nodes for callee in n.subgraphs}
-    roots = [g for g in module.graphs if g is module.main or g not in called]
-    found = [graph for graph in roots if not graph.protected]
+    found = [graph for graph in module.entry_graphs() if not graph.protected]
     seen = set(found)
     for graph in found:
         for node in graph.nodes:
@@ -82,7 +79,7 @@ def _regions(graph: Graph, target: Target) -> tuple[list[list[Node]], set[Node]]
         elif node.code:
             # State and control flow stay with the host, which keeps them in order.
             stateful = node.stateful
-            supported = not (stateful or node.subgraph_options or faults(target, node))
+            supported = not (stateful or node.subgraph_options or target.faults(node))
             if supported and constants.issuperset(_sources(node)):
                 constants.add(node)
                 continue
@@ -132,7 +129,8 @@ def _outline(
         for x in node.operands:
             if x is not None and x not in copies:
                 copies[x] = arguments[x] = Input(**_as_tensor(x))
-        copy_node(node, copies)
+        for each in dict.fromkeys((node, *node.results)):
+            copies[each] = moved_copy(each, copies)
     inside = set(region)
     leaving = [r for node in region for r in node.results if not inside.issuperset(r.users)]
     if not leaving:  # dead code
@@ -176,17 +174,3 @@ def _as_tensor(node: Node) -> dict[str, Any]:
     """The fields that make another node stand for the same tensor."""
     extras = {key: value for key, value in node.extras.items() if key in _OF_THE_TENSOR}
     return {"name": node.name, "type": node.type, "extras": extras}
-
-
-def copy_node(node: Node, copies: dict[Node | None, Any]) -> None:
-    """Enter the very same node, for another graph, among the `copies` of its operands."""
-
-    def fields(of: Node) -> dict[str, Any]:
-        extras = {key: value for key, value in of.extras.items() if key not in _OF_THE_CALLER}
-        return {"name": of.name, "type": of.type, "extras": extras}
-
-    operands = [copies[x] for x in node.operands]
-    copies[node] = copy = type(node).from_operands(operands, **fields(node), **node.options)
-    if isinstance(copy, Multiple):
-        for index, result in enumerate(node.results):
-            copies[result] = Out(copy, index, **fields(result))

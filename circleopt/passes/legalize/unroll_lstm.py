@@ -10,7 +10,7 @@ from circleopt import nodes as op
 from circleopt.analysis.activations import ACTIVATIONS
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.fuse.affine import f32
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 MOST_STEPS = 1024

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.activations import ACTIVATIONS, CLAMPS, activation_of
+from circleopt.analysis.axes import named_axes
 from circleopt.analysis.shapes import known_shape
-from circleopt.builder.movement import viewed
+from circleopt.builder.movement import reshape
 from circleopt.nodes import Act, Const, Node, i32
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 # The operand that leaves the other as it is, and whether it does so from the left too.
@@ -41,7 +41,7 @@ def unbroadcast(x: Node, n: Node) -> Node | None:
         pairs = zip(other.type.shape[::-1], mine[::-1], strict=False)
         if any(size != 1 and (size is None or size != own_size) for size, own_size in pairs):
             return None
-    return x if x.type.rank == n.type.rank else viewed(x, n.type.shape)
+    return x if x.type.rank == n.type.rank else reshape(x, n.type.shape)
 
 
 @rewrite(*_NEUTRAL)
@@ -56,7 +56,7 @@ def remove_neutral_operand(n: op.Binary) -> Node | None:
         return None
     if n.type.quantization or x.type.dtype is not n.type.dtype or not (kept := unbroadcast(x, n)):
         return None
-    activation = getattr(n, "fused_activation_function", Act.NONE)
+    activation = activation_of(n)
     if activation is Act.NONE:
         return kept
     return ACTIVATIONS[activation](x) if activation in CLAMPS and kept is x else None
@@ -126,13 +126,13 @@ def is_exact_in_any_order(n: op.Reduce) -> bool:
     return n.type.dtype.is_float or not isinstance(n, op.Mean)
 
 
-@rewrite(op.Reduce)
+@rewrite(op.Reduce, inexact=True)
 def merge_reductions(n: op.Reduce) -> Node | None:
     """Merge two stacked Means, Sums or other reductions of one kind."""
     inner = n.x
     if not isinstance(inner, type(n)) or len(inner.uses) > 1:
         return None
-    first, then = reduced_axes(inner), reduced_axes(n)
+    first, then = named_axes(inner), named_axes(n)
     if first is None or then is None or not all(map(is_exact_in_any_order, (n, inner))):
         return None
     left = [axis for axis in range(inner.x.type.rank or 0) if inner.keep_dims or axis not in first]
@@ -140,4 +140,4 @@ def merge_reductions(n: op.Reduce) -> Node | None:
     merged = n.with_fields(x=inner.x, axes=i32(sorted(axes)))
     if inner.keep_dims == n.keep_dims:
         return merged
-    return viewed(merged, known_shape(n))
+    return reshape(merged, known_shape(n))

@@ -11,7 +11,7 @@ from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import has_one_scale
 from circleopt.analysis.shapes import known_shape
 from circleopt.nodes import Const, Node
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.shape_infer.rules import broadcast
 from circleopt.types import DType
 

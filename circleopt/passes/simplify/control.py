@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-from weakref import WeakSet
 
 from circleopt import nodes as op
+from circleopt.builder.calls import inlined
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.nodes import Const, Node
-from circleopt.rewriting.runner import GraphPass, rewrite
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import graph_pass, rewrite
 from circleopt.shape_infer.arrays import suits
 from circleopt.types import DType
 
 _HIDE_INDICES = (op.Custom, op.Opaque, op.Delegate)
 _LISTS_SUBGRAPHS = ("model_control_dependencies", "OfflineMemoryAllocation")
 
-_lost_a_call: WeakSet[Graph] = WeakSet()
-
 
 @rewrite(op.If)
-def fold_if(n: op.If) -> Sequence[Node] | None:
+def fold_if(n: op.If, context: Context) -> Sequence[Node] | None:
     """Replace an If on a constant by the operators of the branch that it takes."""
     condition = n.condition
     if not isinstance(condition, Const) or condition.type.dtype is not DType.BOOL:
@@ -36,33 +34,22 @@ def fold_if(n: op.If) -> Sequence[Node] | None:
     assert n.graph is not None
     if n.graph in reachable_graphs([branch]):
         return None  # a recursion would unroll for ever
-    copies: dict[Node | None, Any] = {None: None, **dict(pairs)}
-    for node in branch.ordered():
-        if isinstance(node, op.Out):
-            copies[node] = copies[node.op].results[node.index]
-        elif not isinstance(node, op.Input | op.Output):
-            operands = [copies[x] for x in node.operands]
-            copies[node] = node.with_operands(operands, name=f"{branch.name}/{node.name}")
-    _lost_a_call.add(n.graph)
-    return [copies[output.x] for output in branch.outputs]
+    context.inlined_into.add(n.graph)
+    return inlined(branch, n.inputs)
 
 
-@GraphPass
-def remove_unused_subgraphs(graph: Graph) -> bool:
+@graph_pass
+def remove_unused_subgraphs(graph: Graph, context: Context) -> bool:
     """Remove the subgraphs that no signature names and no operator calls."""
     module = graph.module
     if module is None or len(module.graphs) == 1:
         return False
-    if graph is not module.main and graph not in _lost_a_call:
-        return False
-    # LiteRT's benchmarks find their validation graphs by name.
-    named = [g for g in module.graphs if g.protected or g.name.startswith("VALIDATION:")]
-    used = set(reachable_graphs([module.main, *named, *(s.graph for s in module.signatures)]))
-    if used.issuperset(module.graphs):
+    if graph is not module.main and graph not in context.inlined_into:
         return False
     if any(entry.name in _LISTS_SUBGRAPHS for entry in module.metadata):
         return False
-    if any(isinstance(node, _HIDE_INDICES) for each in used for node in each.nodes):
+    if any(isinstance(node, _HIDE_INDICES) for each in module.graphs for node in each.nodes):
         return False
-    module.graphs = [each for each in module.graphs if each in used]
-    return True
+    # LiteRT's benchmarks find their validation graphs by name.
+    named = (g for g in module.graphs if g.protected or g.name.startswith("VALIDATION:"))
+    return bool(module.keep_only(named))

@@ -10,12 +10,13 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints
+from circleopt.analysis.windows import Window
 from circleopt.builder.movement import transpose
 from circleopt.errors import ShapeError
 from circleopt.evaluate import evaluate
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.simplify.broadcasts import remove_explicit_broadcast
-from circleopt.rewriting.runner import Replacement, Rewrite, rewrite
+from circleopt.rewriting.passes import Replacement, Rewrite, rewrite
 from circleopt.shape_infer import typed
 from circleopt.types import DType, Type
 
@@ -38,7 +39,7 @@ def _resolves(code: str, operand_count: int) -> Callable[[Resolver], Rewrite]:
             except ShapeError:
                 return None  # the name is all that it shares with TensorFlow's operator
 
-        return Rewrite(resolve.__name__, (op.Custom,), propose, resolve.__doc__)
+        return rewrite(op.Custom)(propose).named(resolve.__name__, resolve.__doc__)
 
     return make
 
@@ -56,13 +57,13 @@ def _attributes(n: op.Custom) -> dict[str, Any] | None:
 def _checked(n: op.Custom, new: Replacement) -> Replacement:
     if new is None:
         return None
-    heirs = new.results if isinstance(new, Node) else new
-    if len(heirs) != len(n.results):
+    replacements = new.results if isinstance(new, Node) else new
+    if len(replacements) != len(n.results):
         return None
-    for heir, result in zip(heirs, n.results, strict=True):
-        if not typed(heir).type.fits(result.type):
+    for replacement, result in zip(replacements, n.results, strict=True):
+        if not typed(replacement).type.fits(result.type):
             return None
-    return heirs
+    return replacements
 
 
 def _same_dtype(x: Node, y: Node) -> bool:
@@ -70,11 +71,11 @@ def _same_dtype(x: Node, y: Node) -> bool:
 
 
 @_resolves("AddV2", 2)
-def _add(n: op.Custom, _: Any, x: Node, y: Node) -> Node | None:
+def _add(n: op.Custom, _: Any, x: Node, y: Node) -> Replacement:
     if not _same_dtype(x, y):
         return None
     add = typed(op.Add(x, y))
-    return remove_explicit_broadcast.propose(add) or add  # type: ignore[return-value]
+    return remove_explicit_broadcast.function(add) or add
 
 
 @rewrite(op.Custom)
@@ -82,8 +83,8 @@ def resolve_customop_add(n: op.Custom) -> Replacement:
     """Turn the custom operator AddV2 into an Add, which needs no BroadcastTo before it."""
     readers = [user for result in n.results for user in result.users]
     if readers and all(isinstance(x, op.Custom) and x.custom_code == "AddV2" for x in readers):
-        return _add.propose(n) or resolve_former_customop.propose(n)
-    return _add.propose(n)
+        return _add.function(n) or resolve_former_customop.function(n)
+    return _add.function(n)
 
 
 @_resolves("AddV2", 2)
@@ -159,12 +160,12 @@ def _flat_argmax(pool: op.MaxPool2D, counts_batches: bool) -> Node:
     (batch, height, width, depth), (_, rows, columns, _) = shapes
     down, across = pool.stride_h, pool.stride_w
     spans = (rows - 1) * down + 1, (columns - 1) * across + 1
-    missing_rows = max(spans[0] + pool.filter_height - 1 - height, 0)
-    missing_columns = max(spans[1] + pool.filter_width - 1 - width, 0)
-    top, left = missing_rows // 2, missing_columns // 2
-    padded = pool.x
-    if missing_rows or missing_columns:
-        margins = [(0, 0), (top, missing_rows - top), (left, missing_columns - left), (0, 0)]
+    margins = [(0, 0)] * 4
+    if pool.padding is op.Padding.SAME:
+        margins[1] = Window(pool.filter_height, down).same_margins(height)
+        margins[2] = Window(pool.filter_width, across).same_margins(width)
+    padded, (top, _), (left, _) = pool.x, margins[1], margins[2]
+    if np.any(margins):
         padded = op.PadV2(padded, i32(margins), Const(-np.inf))
     places = list(np.ndindex(pool.filter_height, pool.filter_width))
     taps = [

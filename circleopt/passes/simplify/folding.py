@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,10 +16,10 @@ from circleopt.builder.movement import reshape
 from circleopt.evaluate import can_evaluate, evaluate
 from circleopt.evaluate.arrays import densified
 from circleopt.evaluate.engine import kernel
-from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.nodes.leaves import DEFERRED_FROM_BYTES
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import rewrite
 from circleopt.shape_infer import typed
 from circleopt.types import DType
 from circleopt.types.dtype import Array
@@ -34,12 +33,9 @@ _LONGEST_RECIPE = 8  # operators that are run again whenever a large constant is
 _ALWAYS_ANSWER = (op.Dequantize, op.Slice, op.Concatenation, op.Pack, op.Split, op.SplitV)
 _ALWAYS_ANSWER_ON_FLOATS = (op.Add, op.Sub, op.Mul, op.Div, op.Neg, op.Cast)
 
-_grown: WeakKeyDictionary[Graph, int] = WeakKeyDictionary()
-_recipe_lengths: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
-
 
 @rewrite(*kernel.entries)
-def fold_constants(n: Node) -> Sequence[Node] | None:
+def fold_constants(n: Node, context: Context) -> Sequence[Node] | None:
     """Replace an operator on constants by its result, unless that is much larger."""
     for operand in n.operands:
         if not isinstance(operand, Const | None):
@@ -49,12 +45,11 @@ def fold_constants(n: Node) -> Sequence[Node] | None:
         return None
     if not _is_foldable(n):
         return None
-    assert n.graph is not None
     growth = 0 if isinstance(n, op.View) else max(_growth(n), 0)
-    grown = _grown.get(n.graph, 0) + growth
+    grown = context.folded_bytes[n.graph] + growth
     if growth > GROWTH_PER_FOLD or grown > GROWTH_PER_GRAPH or not (results := _folded(n)):
         return None
-    _grown[n.graph] = grown
+    context.folded_bytes[n.graph] = grown
     return results
 
 
@@ -141,17 +136,11 @@ def _growth(n: Node) -> int:
     return sum(result.type.byte_count() for result in n.results) - freed
 
 
-def _recipe_length(x: Node | None) -> int:
-    return _recipe_lengths.get(x, 1) if isinstance(x, Const) and x.data.is_deferred else 0
-
-
 def _folded(n: Node) -> list[Const] | None:
     """The results of `n` as constants. Large ones are only a recipe, so that weights stream."""
     if isinstance(n, op.View) and isinstance(n.x, Const):
-        view = Const(n.x.data, type=n.type)
-        _recipe_lengths[view] = _recipe_length(n.x)
-        return [view]
-    length = 1 + sum(map(_recipe_length, n.operands))
+        return [Const(n.x.data, type=n.type)]
+    length = 1 + sum(x.data.steps for x in n.operands if isinstance(x, Const))
     large = sum(result.type.byte_count() for result in n.results) >= DEFERRED_FROM_BYTES
     sure = isinstance(n, _ALWAYS_ANSWER)
     sure |= isinstance(n, _ALWAYS_ANSWER_ON_FLOATS) and n.type.dtype is DType.FLOAT32
@@ -162,12 +151,10 @@ def _folded(n: Node) -> list[Const] | None:
             return None
         if not deferred:
             return [Const(a, type=r.type) for a, r in zip(arrays, n.results, strict=True)]
-    constants = [
-        Const.computed(result.type, partial(_result, n, n.operands, index))
+    return [
+        Const.computed(result.type, partial(_result, n, n.operands, index), steps=length)
         for index, result in enumerate(n.results)
     ]
-    _recipe_lengths.update(dict.fromkeys(constants, length))
-    return constants
 
 
 def _results(n: Node, operands: Sequence[Any]) -> tuple[Array, ...] | None:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import permutation
+from circleopt.analysis.axes import named_axis, permutation
 from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import data_operands
 from circleopt.analysis.slices import Section, Span, section_of
-from circleopt.builder.movement import viewed
+from circleopt.builder.movement import reshape
 from circleopt.builder.slices import taken
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.simplify.arithmetic import is_all
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
 
@@ -24,17 +24,13 @@ from circleopt.types.dtype import Array
 _SHORTEST_ROW = 8
 _MOST_ROWS = 1 << 13
 _LARGEST_REGION = 256
-_REARRANGING = (
-    *(op.Reshape, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.Concatenation),
-    *(op.BroadcastTo, op.Tile),
-)
 
 
 @rewrite(op.GatherNd)
 def simplify_gather_nd(n: op.GatherNd) -> Node | None:
     """Turn a GatherNd into a Reshape, a Slice or a Gather, where its indices allow."""
     if isinstance(n.indices, op.View) and (n.indices.type.shape or ())[-1:] == (1,):
-        rows = viewed(n.indices.x, (n.indices.type.shape or ())[:-1])
+        rows = reshape(n.indices.x, (n.indices.type.shape or ())[:-1])
         narrow = n.indices.type.dtype is DType.INT32  # Micro's Gather takes no other indices
         return op.Gather(n.x, rows) if rows and narrow else None
     sizes, shape = n.x.type.static_shape, n.type.static_shape
@@ -55,7 +51,7 @@ def simplify_gather_nd(n: op.GatherNd) -> Node | None:
     if len(wide) != 1:
         return None
     flat = places[wide[0]].astype(np.int32)
-    return viewed(_gather(n.x, flat.reshape(indices.shape[:-1]), wide[0]), shape)
+    return reshape(_gather(n.x, flat.reshape(indices.shape[:-1]), wide[0]), shape)
 
 
 def _gather(x: Node, indices: Array, axis: int) -> Node:
@@ -67,7 +63,7 @@ def _gather(x: Node, indices: Array, axis: int) -> Node:
 @rewrite(op.Gather)
 def remove_gather_guard(n: op.Gather) -> Node | None:
     """Drop the (i + size) % size ahead of a Gather, which then needs indices from 0 up."""
-    size = (n.x.type.shape or [None])[n.axis % (n.x.type.rank or 1)]
+    size = (n.x.type.shape or [None])[named_axis(n) or 0]
     match n.indices:
         case op.FloorMod(op.Add(a, b, fused_activation_function=Act.NONE), modulus) if isinstance(
             size, int
@@ -90,7 +86,7 @@ class _Rows(NamedTuple):
         return np.ravel(self.indices[:, None] * parts + np.arange(parts))
 
 
-@rewrite(*_REARRANGING)
+@rewrite(op.Selects, op.Concatenation)
 def merge_into_gather(n: Node) -> Node | None:
     """Let one Gather do what several slices, Concatenations, Transposes or a BroadcastTo do."""
     # Accelerators for quantized models run the others, but no Gather.
@@ -108,8 +104,8 @@ def merge_into_gather(n: Node) -> Node | None:
         if (rows := _trace(node, traced)) is None:
             return None
         traced[node] = rows
-    heir, count = _gathered(source, traced[n], n.type.static_shape)
-    return heir if count <= len(region) + slow else None
+    replacement, count = _gathered(source, traced[n], n.type.static_shape)
+    return replacement if count <= len(region) + slow else None
 
 
 def _region(root: Node) -> tuple[Node, list[Node]]:
@@ -132,7 +128,7 @@ def _region(root: Node) -> tuple[Node, list[Node]]:
 
 def _row_length(n: Node) -> int:
     """How many neighbouring elements an operator keeps together; 0 if too few, or if unknown."""
-    shape = n.type.static_shape if isinstance(n, _REARRANGING) else None
+    shape = n.type.static_shape if isinstance(n, op.Selects | op.Concatenation) else None
     sizes: Any = shape and [x.type.static_shape for x in data_operands(n)]
     if not shape or not all(sizes) or 0 in shape:
         return 0
@@ -206,16 +202,16 @@ def _gathered(source: Node, rows: _Rows, shape: tuple[int, ...]) -> tuple[Node |
     sizes: Any = source.type.shape
     total = math.prod(sizes) // rows.length
     if rows.indices.size == total and (rows.indices == np.arange(total)).all():
-        return viewed(source, shape), 1
-    x, axis, indices = viewed(source, (total, rows.length)), 0, rows.indices
+        return reshape(source, shape), 1
+    x, axis, indices = reshape(source, (total, rows.length)), 0, rows.indices
     for candidate in range(len(sizes)):
         if (found := _along(rows, sizes, candidate)) is not None:
             x, axis, indices = source, candidate, found
             break
     assert x is not None
     gather = _gather(x, indices, axis)
-    heir = viewed(gather, shape)
-    return heir, 1 + (x is not source) + (heir is not gather)
+    replacement = reshape(gather, shape)
+    return replacement, 1 + (x is not source) + (replacement is not gather)
 
 
 def _along(rows: _Rows, sizes: tuple[int, ...], axis: int) -> Array | None:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import inverse, permutation, reduced_axes
+from circleopt.analysis.axes import inverse, named_axes, permutation
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import has_one_scale
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, section_of
-from circleopt.builder.movement import viewed
+from circleopt.builder.movement import reshape
 from circleopt.builder.slices import taken
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.simplify.regrouping import moved_axes
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
 _needs: Table[Callable[[Any, Section], Sequence[Section] | None]] = Table()
@@ -49,7 +49,7 @@ def hoist_slice(n: Node) -> Node | None:
         return None
     operands = [*(parts[need] for need in needs), *source.operands[len(needs) :]]
     smaller = operands[0] if isinstance(source, op.Reshape) else source.with_operands(operands)
-    return smaller and viewed(smaller, n.type.shape)
+    return smaller and reshape(smaller, n.type.shape)
 
 
 def _share(section: Section) -> float:
@@ -120,7 +120,7 @@ def _product(n: op.BatchMatMul, section: Section) -> list[Section] | None:
 
 @_needs(op.Reduce)
 def _reduce(n: op.Reduce, section: Section) -> list[Section] | None:
-    if (axes := reduced_axes(n)) is None:
+    if (axes := named_axes(n)) is None:
         return None
     whole = Section.whole(n.x)
     kept = [axis for axis in range(len(whole.spans)) if n.keep_dims or axis not in axes]
@@ -157,7 +157,7 @@ def _mixes_channels_only(n: Node) -> bool:
     return fits and n.type.dtype is weights.type.dtype is DType.FLOAT32
 
 
-@rewrite(op.AveragePool2D, op.Mean)
+@rewrite(op.AveragePool2D, op.Mean, inexact=True)
 def hoist_average(n: op.AveragePool2D | op.Mean) -> Node | None:
     """Average ahead of a 1x1 convolution or FullyConnected, which then has less to do."""
     layer: Any = n.x
@@ -167,20 +167,20 @@ def hoist_average(n: op.AveragePool2D | op.Mean) -> Node | None:
         return None
     if isinstance(n, op.AveragePool2D):
         pooled = n.with_fields(x=layer.x, fused_activation_function=Act.NONE)
-        heir: Node = layer.with_fields(
+        replacement: Node = layer.with_fields(
             x=pooled, fused_activation_function=n.fused_activation_function
         )
-        return heir if n.stride_h * n.stride_w > 1 else None
-    axes, rank = reduced_axes(n), n.x.type.rank or 0
+        return replacement if n.stride_h * n.stride_w > 1 else None
+    axes, rank = named_axes(n), n.x.type.rank or 0
     if not axes or axes[-1] == rank - 1:
         return None
     if isinstance(layer, op.FullyConnected) and rank - len(axes) >= 2:
         return layer.with_fields(x=n.with_fields(x=layer.x))
     mean = op.Mean(layer.x, i32(axes), keep_dims=True)
-    return viewed(layer.with_fields(x=mean), known_shape(n))
+    return reshape(layer.with_fields(x=mean), known_shape(n))
 
 
-@rewrite(op.Conv2D, op.Unary)
+@rewrite(op.Conv2D, op.Unary, inexact=True)
 def sink_resize(n: op.Conv2D | op.Unary) -> Node | None:
     """Enlarge an image after the 1x1 convolution or activation that reads it, not before."""
     resize = n.x

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from circleopt.graph import Graph
 from circleopt.nodes import Node
-from circleopt.rewriting.runner import GraphPass, LocalPass
+from circleopt.rewriting.passes import graph_pass, local_pass
 from circleopt.shape_infer import infer
 from circleopt.shape_infer.rules import shape_rule
 
 _WITH_RULES = tuple(cls for cls in shape_rule.entries if issubclass(cls, Node))
 
-infer_shapes = LocalPass(
-    "infer_shapes", _WITH_RULES, infer, "Work out each result's dtype and shape."
-)
+
+@local_pass(*_WITH_RULES)
+def infer_shapes(n: Node) -> bool:
+    """Work out each result's dtype and shape."""
+    return infer(n)
 
 
-@GraphPass
+@graph_pass
 def remove_dead_code(graph: Graph) -> bool:
     """Remove operators and constants that no output needs and that have no effect."""
     return graph.erase_dead()

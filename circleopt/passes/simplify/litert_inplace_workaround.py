@@ -11,7 +11,7 @@ from __future__ import annotations
 from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Node, i32
-from circleopt.rewriting.runner import GraphPass
+from circleopt.rewriting.passes import graph_pass
 from circleopt.shape_infer import typed
 
 _OVERWRITING = (op.Add, op.Sub, op.Mul, op.Div, op.Softmax, op.DynamicUpdateSlice)
@@ -48,7 +48,7 @@ def is_needed_copy(n: Node) -> bool:
     return any(isinstance(user, _OVERWRITING) for user, _ in n.uses)
 
 
-@GraphPass
+@graph_pass
 def copy_shared_views(graph: Graph) -> bool:
     """Copy a reshaped value where LiteRT would overwrite it while it is still needed."""
     suspects = [

@@ -9,7 +9,7 @@ from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import filler, stored_zero
 from circleopt.analysis.shapes import known_shape
 from circleopt.nodes import Node, i32
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 
 
 @rewrite(op.Pad, op.PadV2)

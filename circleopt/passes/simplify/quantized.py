@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
+from circleopt.analysis.activations import activation_of
 from circleopt.nodes import Act, Node
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType, Type
 
 _ROUND_TRIP_EXACTLY = (DType.INT8, DType.UINT8, DType.INT16)
-_PICK_ELEMENTS = (
-    *(op.View, op.Transpose, op.Slice, op.StridedSlice, op.Gather, op.Pad, op.MaxPool2D),
-    *(op.DepthToSpace, op.SpaceToDepth, op.ResizeNearestNeighbor),
-)
+_KEEPS_GRID = (op.Selects, op.Pad, op.MaxPool2D)
 _LONGEST_CHAIN = 16
 
 
@@ -56,8 +54,8 @@ def _without_detour(n: op.Quantize) -> Node | None:
     """`n`, where what led to it from a Dequantize only picked elements, as integers can be too."""
     chain: list[Node] = []
     node = n.x
-    while isinstance(node, _PICK_ELEMENTS) and len(node.uses) == 1 and len(chain) < _LONGEST_CHAIN:
-        if getattr(node, "fused_activation_function", Act.NONE) is not Act.NONE:
+    while isinstance(node, _KEEPS_GRID) and len(node.uses) == 1 and len(chain) < _LONGEST_CHAIN:
+        if activation_of(node) is not Act.NONE:
             return None
         chain.append(node)
         node = node.x

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.axes import axis_groups, named_axes
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import replaced
 from circleopt.nodes import Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
 from circleopt.types import Shape, dim
-
-Groups = list[tuple[list[int], list[int]]]
 
 
 class Form(NamedTuple):
@@ -35,22 +32,6 @@ The shapes of the operator and of its operands are all known.
 
 def _shape(node: Node) -> Shape:
     return node.type.shape or ()
-
-
-def axis_groups(old: Shape, new: Shape) -> Groups:
-    """The smallest runs of old and of new axes that hold the same elements, without size 1."""
-    ends = [list(accumulate(shape, dim.mul)) for shape in (old, new)]
-    cuts = {end: number for number, end in enumerate(e for e in ends[0] if e in ends[1])}
-    groups: dict[int, tuple[list[int], list[int]]] = {}
-    for side, shape in enumerate((old, new)):
-        run: list[int] = []
-        for axis, size in enumerate(shape):
-            if size != 1:
-                run.append(axis)
-                if ends[side][axis] in cuts:
-                    groups.setdefault(cuts[ends[side][axis]], ([], []))[side].extend(run)
-                    run = []
-    return list(groups.values())
 
 
 def _broadcast_operand(shape: Shape, old: Shape, new: Shape) -> Shape | None:
@@ -123,7 +104,7 @@ def _batch_matmul(n: op.BatchMatMul, given: Node, new: Shape) -> Form | None:
 
 @regrouped(op.Reduce)
 def _reduce(n: op.Reduce, given: Node, new: Shape) -> Form | None:
-    old, axes = _shape(n.x), set(reduced_axes(n) or ())
+    old, axes = _shape(n.x), set(named_axes(n) or ())
     if not axes or not is_exact_in_any_order(n):
         return None
     if given is n:
@@ -159,8 +140,8 @@ def _resized(new: Shape, like: Node, axes: list[int], moved: list[int]) -> Shape
 
 @regrouped(op.Concatenation)
 def _concatenation(n: op.Concatenation, given: Node, new: Shape) -> Form | None:
-    axes = [n.axis % len(_shape(n))]
-    if (moved := moved_axes(given, new, axes)) is None:
+    axes = named_axes(n) or []
+    if not (moved := moved_axes(given, new, axes)):
         return None
     shapes = tuple(_resized(new, x, axes, moved) for x in n.xs)
     return Form(shapes, _resized(new, n, axes, moved), {"axis": moved[0]})

@@ -15,13 +15,13 @@ from circleopt import nodes as op
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import has_one_scale, reinterprets
 from circleopt.analysis.shapes import known_shape
-from circleopt.builder.movement import reshape, reshape_sizes, reshaped_constant
+from circleopt.builder.movement import reshape, reshape_sizes
 from circleopt.nodes import Const, Node
 from circleopt.passes.simplify.regrouping import Form, regrouped
-from circleopt.rewriting.replace import permitted, try_replace
-from circleopt.rewriting.runner import LocalPass, rewrite
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import local_pass, rewrite
+from circleopt.rewriting.replace import try_replace
 from circleopt.shape_infer import typed
-from circleopt.targets.kernels import runs
 from circleopt.types import Shape
 
 _LARGEST_REGION = 64
@@ -129,10 +129,8 @@ def _best_forms(seeds: Iterable[Offer]) -> dict[Node, Form]:
 
 
 def _view(value: Node, shape: Shape) -> Node:
-    if value.type.shape == shape:
-        return value
-    if stored_constant(value):
-        return reshaped_constant(value, shape)
+    if value.type.shape == shape or stored_constant(value):
+        return reshape(value, shape) or value
     existing = (x for x in value.users if _is_view(x) and x.x is value and x.type.shape == shape)
     view = next(existing, None) or reshape(value, shape)
     assert view is not None
@@ -148,25 +146,30 @@ def _in_form(n: Node, form: Form) -> Node:
     return typed(n.with_operands(operands, **form.fields))
 
 
-def _is_allowed(n: Node, form: Form) -> bool:
-    assert n.graph is not None
-    heir = _in_form(n, form)
-    made = [x for x in (heir, *heir.operands, _view(heir, n.type.shape or ())) if x and not x.graph]
-    fits = heir.type.shape == form.result
-    return fits and all(runs(typed(x), n.graph) and permitted(n, x) for x in made)
+def _is_allowed(n: Node, form: Form, context: Context) -> bool:
+    replacement = _in_form(n, form)
+    made = [
+        x
+        for x in (replacement, *replacement.operands, _view(replacement, n.type.shape or ()))
+        if x and not x.graph
+    ]
+    fits = replacement.type.shape == form.result
+    return fits and context.permits(n, map(typed, made))
 
 
-def _take_form(n: Node, form: Form) -> bool:
-    heir = _in_form(n, form)
+def _take_form(n: Node, form: Form, context: Context) -> bool:
+    replacement = _in_form(n, form)
     readers = [user for user in n.users if _is_view(user) and user.x is n]
-    if heir is n or not try_replace(n, _view(heir, n.type.shape or ())):
+    if replacement is n or not try_replace(n, _view(replacement, n.type.shape or ()), context):
         return False
     for reader in readers:
-        try_replace(reader, _view(heir, reader.type.shape or ()))
+        try_replace(reader, _view(replacement, reader.type.shape or ()), context)
     return True
 
 
-def _regroup(n: op.Reshape) -> bool:
+@local_pass(op.Reshape)
+def remove_reshape_pairs(n: op.Reshape, context: Context) -> bool:
+    """Let operators work on another shape, where that leaves fewer Reshapes around them."""
     if not _is_view(n) or len(n.uses) > _MOST_READERS:
         return False
     before, after = n.x.type.shape or (), n.type.shape or ()
@@ -174,17 +177,9 @@ def _regroup(n: op.Reshape) -> bool:
         return False
     for seeds in ([(user, n, before) for user in n.users], [(n.x, n.x, after)]):
         forms = _best_forms(seeds)
-        if forms and all(_is_allowed(*each) for each in forms.items()):
-            return sum(_take_form(*each) for each in forms.items()) > 0
+        if forms and all(_is_allowed(*each, context) for each in forms.items()):
+            return sum(_take_form(*each, context) for each in forms.items()) > 0
     return False
-
-
-remove_reshape_pairs = LocalPass(
-    "remove_reshape_pairs",
-    (op.Reshape,),
-    _regroup,
-    "Let operators work on another shape, where that leaves fewer Reshapes around them.",
-)
 
 
 @rewrite(op.Unary, op.Mul, op.Div, op.Mean)

@@ -9,13 +9,13 @@ from itertools import islice
 from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import graph_pass, rewrite
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import GraphPass, rewrite
 
 _SAMPLE_BYTES = 256
 _COMPARED_BYTES = 4096  # larger constants are left for remove_duplicate_const to find equal
 _COMPARED_READERS = 256
-_COMMUTATIVE = (op.Add, op.Mul, op.LogicalAnd, op.LogicalOr, op.Equal, op.NotEqual)
 
 
 @rewrite(Node)
@@ -42,7 +42,7 @@ def common_subexpression_elimination(n: Node) -> Sequence[Node] | None:
 def _are_twins(a: Node, b: Node) -> bool:
     if len(a.operands) != len(b.operands):
         return False
-    swaps = isinstance(a, _COMMUTATIVE) and not a.x.type.quantization
+    swaps = isinstance(a, op.Commutative) and not a.type.quantization
     if not (
         all(map(_same_value, a.operands, b.operands))
         or (swaps and all(map(_same_value, a.operands, b.operands[::-1])))
@@ -67,8 +67,8 @@ def _same_value(a: Node | None, b: Node | None) -> bool:
     return a.data is b.data or (small and bytes(a.data) == bytes(b.data))
 
 
-@GraphPass
-def share_sizes(graph: Graph) -> bool:
+@graph_pass
+def share_sizes(graph: Graph, context: Context) -> bool:
     """Compute each dynamic size, or list of sizes, once, whichever tensors it is read from."""
     known = {n for n in graph.nodes if n.content and None not in n.content and n.uses}
     if len({(n.type, n.content) for n in known}) == len(known):
@@ -79,7 +79,7 @@ def share_sizes(graph: Graph) -> bool:
         if n in known and n.graph is graph and not isinstance(n, op.Leaf | op.Output):
             earlier = first.setdefault((n.type, n.content), n)
             if earlier.graph is graph and not n.stateful and not _only_copies(n):
-                changed |= try_replace(n, earlier)
+                changed |= try_replace(n, earlier, context)
     return changed
 
 
@@ -90,7 +90,7 @@ def _only_copies(n: Node) -> bool:
     )
 
 
-@GraphPass
+@graph_pass
 def remove_duplicate_const(graph: Graph) -> bool:
     """Keep one of each set of constants with the same type and bytes."""
     groups: Iterable[list[Const]] = [

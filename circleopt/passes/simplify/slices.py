@@ -10,11 +10,12 @@ from circleopt import nodes as op
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, Span, section_of
-from circleopt.builder.movement import viewed
+from circleopt.builder.movement import reshape
 from circleopt.builder.slices import taken
 from circleopt.nodes import Act, Node, i32
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.passes import local_pass, rewrite
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import LocalPass, rewrite
 
 XNNPACK_CONCATENATION_OPERANDS = 5
 XNNPACK_SPLIT_PARTS = 4
@@ -35,17 +36,20 @@ def merge_slices(n: Node) -> Sequence[Node] | None:
     x: Node = n.x  # type: ignore[attr-defined]
     if not isinstance(x, (op.Concatenation, op.Pack, op.Pad, op.PadV2, *_SLICES)):
         return None
-    heirs = []
+    replacements = []
     for result in n.results:
         section = section_of(result)
         direct = section and _look_through(section)
-        heir = direct and viewed(direct, result.type.shape)
-        if heir is None:
+        replacement = direct and reshape(direct, result.type.shape)
+        if replacement is None:
             return None
-        heirs.append(heir)
+        replacements.append(replacement)
     # Several slices are no better than one Split.
-    made = sum(heir.graph is None and not isinstance(heir, op.View) for heir in heirs)
-    return heirs if made <= 1 + (len(x.uses) == 1) else None
+    made = sum(
+        replacement.graph is None and not isinstance(replacement, op.View)
+        for replacement in replacements
+    )
+    return replacements if made <= 1 + (len(x.uses) == 1) else None
 
 
 def _look_through(section: Section) -> Node | None:
@@ -180,7 +184,9 @@ def prefer_slice(n: Node) -> Node | None:
     return taken(section, n.type.shape)
 
 
-def _split_of(n: Node) -> bool:
+@local_pass(*_SLICES)
+def merge_sibling_slices(n: Node, context: Context) -> bool:
+    """Replace two to four slices that divide a tensor evenly by one Split."""
     section = plain_section(n)
     if section is None or len(section.cut_axes) != 1:
         return False
@@ -197,15 +203,7 @@ def _split_of(n: Node) -> bool:
         return False
     parts = op.Split(i32(axis), source, num_splits=count).results
     pairs = zip(wanted, parts, strict=True)
-    return sum(try_replace(siblings[each], part) for each, part in pairs) > 0
-
-
-merge_sibling_slices = LocalPass(
-    "merge_sibling_slices",
-    _SLICES,
-    _split_of,
-    "Replace two to four slices that divide a tensor evenly by one Split.",
-)
+    return sum(try_replace(siblings[each], part, context) for each, part in pairs) > 0
 
 
 @rewrite(op.SplitV)

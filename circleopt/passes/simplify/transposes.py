@@ -7,7 +7,7 @@ from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.shapes import reshape_target
 from circleopt.builder.movement import permuted_constant, reshape
 from circleopt.nodes import Node, Reshape, Transpose, View, i32
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 
 
 @rewrite(Transpose)

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import reduced_axes
+from circleopt.analysis.activations import activation_of
+from circleopt.analysis.axes import named_axes
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import section_of
-from circleopt.builder.movement import viewed
+from circleopt.builder.movement import reshape
 from circleopt.nodes import Act, Node
 from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
 from circleopt.passes.simplify.litert_inplace_workaround import is_needed_copy
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 
 
 @rewrite(
@@ -35,11 +36,11 @@ def remove_idle_movement(n: Node) -> Node | None:
         return None
     if isinstance(n, op.Padded | op.Tile | op.Split | op.SplitV | op.AddN):
         return x  # even where the sizes are unknown
-    return viewed(x, result.type.shape)
+    return reshape(x, result.type.shape)
 
 
 def _keeps_order(n: Node, x: Node) -> bool:
-    if getattr(n, "fused_activation_function", Act.NONE) is not Act.NONE:
+    if activation_of(n) is not Act.NONE:
         return False
     shape: Any = x.type.shape
     match n:
@@ -55,8 +56,7 @@ def _keeps_order(n: Node, x: Node) -> bool:
         case op.BroadcastTo():
             return known_shape(x) is not None and n.type.element_count == x.type.element_count
         case op.ReverseV2():
-            axes = ints(n.axis)
-            return bool(axes and shape and all(shape[axis % len(shape)] == 1 for axis in axes))
+            return all(shape[axis] == 1 for axis in axes) if (axes := named_axes(n)) else False
         case op.DepthToSpace() | op.SpaceToDepth():
             return n.block_size == 1
         case op.Resize():
@@ -64,7 +64,7 @@ def _keeps_order(n: Node, x: Node) -> bool:
         case op.Pool():
             return n.filter_height == n.filter_width == n.stride_h == n.stride_w == 1
         case op.Reduce():
-            reduced = reduced_axes(n)
+            reduced = named_axes(n)
             idle = reduced is not None and all(shape[axis] == 1 for axis in reduced)
             return idle and is_exact_in_any_order(n)
     return True

@@ -10,7 +10,7 @@ from circleopt import nodes as op
 from circleopt.builder.movement import permuted_constant, reshape
 from circleopt.nodes import Const, Node
 from circleopt.passes.layout.network import transparent
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import Dim, DType, dim
 
 

@@ -12,7 +12,7 @@ from circleopt.nodes import Act, Node, Padding, i32
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import f32
 from circleopt.passes.fuse.weights import bias_of, is_costly, is_grouped, movable_shape, rearranged
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 
 _NARROW = 3  # output channels; a matrix kernel computes 8 or 16 at a time, needed or not
 _DEPTHWISE_TAPS = 25  # past this, XNNPACK runs a general convolution for each channel
@@ -25,7 +25,7 @@ def _has_unit_strides(n: op.Conv2D | op.DepthwiseConv2D) -> bool:
     return n.stride_h == n.stride_w == 1
 
 
-@rewrite(op.Conv2D)
+@rewrite(op.Conv2D, inexact=True)
 def split_narrow_convolution(n: op.Conv2D) -> Node | None:
     """Give each filter column of a convolution with few outputs a channel, then add them up."""
     outputs, height, width, inputs = n.filter.type.static_shape or (0, 0, 0, 0)
@@ -61,7 +61,7 @@ def split_narrow_convolution(n: op.Conv2D) -> Node | None:
     )
 
 
-@rewrite(op.DepthwiseConv2D)
+@rewrite(op.DepthwiseConv2D, inexact=True)
 def split_wide_depthwise(n: op.DepthwiseConv2D) -> Node | None:
     """Turn a depthwise filter of over 25 taps into the sum of its even and its odd rows."""
     _, height, width, channels = shape = n.filter.type.static_shape or (0, 0, 0, 0)
@@ -99,7 +99,7 @@ def _parts_needed(height: int, width: int) -> float:
     return _parts_needed(width, height) if _can_halve(width) else math.inf
 
 
-@rewrite(op.Conv2D)
+@rewrite(op.Conv2D, inexact=True)
 def split_grouped_convolution(n: op.Conv2D) -> Node | None:
     """Turn a grouped convolution into a depthwise one, or into one for each of a few groups."""
     match is_grouped(n) and movable_shape(n), n.x.type.shape:
@@ -123,7 +123,7 @@ def split_grouped_convolution(n: op.Conv2D) -> Node | None:
     return op.Concatenation([part(x, index * share) for index, x in enumerate(xs)], axis=3)
 
 
-@rewrite(op.Conv2D, op.DepthwiseConv2D)
+@rewrite(op.Conv2D, op.DepthwiseConv2D, inexact=True)
 def turn_column_image(n: op.Conv2D | op.DepthwiseConv2D) -> Node | None:
     """Convolve a sequence as one row, not as one column: depthwise kernels work row by row."""
     match n.x.type.shape, n.filter.type.shape:

@@ -20,7 +20,7 @@ from circleopt.passes.fuse.weights import (
     movable_shape,
     rearranged,
 )
-from circleopt.rewriting.runner import rewrite
+from circleopt.rewriting.passes import rewrite
 from circleopt.shape_infer import typed
 from circleopt.types.dtype import Array
 
@@ -47,7 +47,7 @@ def _padded(x: Node, margins: Sequence[Sequence[int]]) -> Node:
     return op.Pad(x, i32([[0, 0], *margins, [0, 0]])) if np.any(margins) else x
 
 
-@rewrite(op.TransposeConv)
+@rewrite(op.TransposeConv, inexact=True)
 def replace_transpose_conv_with_subpixel(n: op.TransposeConv) -> Node | None:
     """Turn a TransposeConv whose stride divides its filter into a Conv2D and a DepthToSpace."""
     taps, block = movable_shape(n), n.stride_h
@@ -104,7 +104,7 @@ def _doubled_rows(n: op.Conv2D) -> tuple[Node, list[Array]] | None:
     return x.x, picks
 
 
-@rewrite(op.Conv2D)
+@rewrite(op.Conv2D, inexact=True)
 def fuse_upsampling_with_conv(n: op.Conv2D) -> Node | None:
     """Run a 3x3 convolution before the doubling of its image, with 4 multiplications for 9."""
     if (found := _doubled_rows(n)) is None or (taps := float_weights(n)) is None:

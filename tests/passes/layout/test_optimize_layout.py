@@ -9,7 +9,6 @@ from circleopt import nodes as op
 from circleopt.nodes import i32
 from circleopt.passes.layout.explain import forcing_ops
 from circleopt.passes.layout.solver import Factor, minimize
-from circleopt.rewriting.replace import restricted
 from tests.support import (
     MODELS,
     assert_rewrites,
@@ -52,8 +51,8 @@ def test_dense_connections():
 def test_a_restriction_is_honoured_NEG():
     x = tensor(1, 3, 4, 5)
     module = model(x, nhwc(op.Concatenation([nchw(x), op.Abs(nchw(x))], axis=1)))
-    with restricted(lambda old, new: getattr(new, "axis", 0) != 3):
-        circleopt.optimize(module, [PASS])
+    picky = {op.Node: [], op.Concatenation: [lambda n: "not the last" if n.axis == 3 else None]}
+    circleopt.optimize(module, [PASS], target=circleopt.Target("picky", picky))
     assert [n.axis for n in module.main.operators() if isinstance(n, op.Concatenation)] == [1]
 
 
