@@ -10,6 +10,7 @@ from circleopt.analysis.activations import CLAMPS, activation_of
 from circleopt.analysis.quantization import reinterprets
 from circleopt.graph import Graph
 from circleopt.nodes import Act, Node
+from circleopt.targets.litert_kernels import data_operand, takes
 from circleopt.types import DType
 
 # The highest rank that LiteRT and LiteRT for Microcontrollers both get right.
@@ -19,40 +20,11 @@ _HIGHEST_RANK = {
     op.View: 8, op.BroadcastTo: 8,
 }  # fmt: skip
 
-_QUANTIZED = "i8 u8 i16 "
-_PLAIN = _QUANTIZED + "i32 i64 "
-# The element types beside float32 that each kernel takes as data.
-_DTYPES: dict[type, frozenset[DType]] = {
-    cls: frozenset(map(DType, dtypes.split()))
-    for classes, dtypes in (
-        ((op.Transpose, op.Concatenation, op.Gather, op.StridedSlice, op.Slice), _PLAIN + "bool"),
-        ((op.GatherNd, op.BroadcastTo, op.SelectV2, op.ReverseV2), _PLAIN + "bool"),
-        ((op.Pad, op.PadV2, op.MirrorPad, op.Pack, op.Split, op.SplitV), _PLAIN),
-        ((op.Add, op.Sub, op.Mul, op.Maximum, op.Minimum), _PLAIN),
-        ((op.Mean, op.Sum, op.ReduceMax, op.ReduceMin), _PLAIN),
-        ((op.Unpack,), _QUANTIZED + "i32 bool"),
-        ((op.Tile,), "i8 u8 i32 i64 bool"),
-        ((op.DepthToSpace, op.SpaceToDepth, op.Comparison), "i8 u8 i32 i64"),
-        ((op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected), _QUANTIZED),
-        ((op.AveragePool2D, op.MaxPool2D, op.Resize, op.Softmax, op.Quantize), _QUANTIZED),
-        ((op.Relu, op.Relu6, op.LeakyRelu, op.Logistic, op.Tanh), _QUANTIZED),
-        ((op.HardSwish, op.PRelu, op.Gelu, op.ReluN1To1, op.Relu0To1), "i8 u8"),
-        ((op.BatchMatMul, op.Rsqrt), "i8 i16"),
-        ((op.Dequantize,), _QUANTIZED + "f16 i4"),
-        ((op.Cast,), _PLAIN + "bool"),
-        ((op.Div, op.FloorDiv, op.FloorMod, op.Abs, op.SquaredDifference, op.Pow), "i32"),
-        ((op.Neg, op.Range, op.Cumsum, op.ReduceProd, op.Fill, op.ZerosLike), "i32 i64"),
-        ((op.ArgMax, op.ArgMin), "i8 u8 i32 bool"),
-        ((op.LogicalAnd, op.LogicalOr, op.LogicalNot, op.ReduceAny, op.ReduceAll), "bool"),
-    )
-    for cls in classes
-}
-
 
 def _subject(node: Node) -> tuple[DType, int]:
     """The element type that a kernel is chosen by, and the highest rank that it meets."""
-    data, result = getattr(node, "x", None), node.results[0] if node.results else node
-    data = data or result
+    result = node.results[0] if node.results else node
+    data = data_operand(node) or result
     return data.type.dtype, max(data.type.rank or 0, result.type.rank or 0)
 
 
@@ -83,10 +55,6 @@ class Kernels:
             return False
         families = type(node).__mro__
         rank_limit = next((_HIGHEST_RANK[cls] for cls in families if cls in _HIGHEST_RANK), rank)
-        takes_dtype = (
-            dtype is DType.FLOAT32
-            or isinstance(node, op.View | op.Shape)
-            or any(dtype in _DTYPES.get(cls, ()) for cls in families)
-        )
+        data = data_operand(node) or node.results[0]
         known = rank <= self._precedents.get((type(node), dtype), -1)
-        return known or (takes_dtype and rank <= rank_limit)
+        return known or (rank <= rank_limit and takes(type(node), data.type))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import ACTIVATIONS, CLAMPS, SELECTING
+from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
 from circleopt.builder.eager import derived, make, make_all, number
 from circleopt.nodes import Act, Const, Node
 from circleopt.types import DType, Quantization, Type
@@ -14,7 +14,7 @@ from circleopt.types.dtype import Array
 I8, U8 = DType.INT8, DType.UINT8
 _REACH = 12  # the most nodes that one ONNX operator with its activation is lowered to
 
-_COPYING = (*SELECTING, op.Pad, op.PadV2, op.Tile, op.BroadcastTo, op.MaxPool2D)
+_COPYING = (op.Selects, op.Pad, op.PadV2, op.Tile, op.BroadcastTo, op.MaxPool2D)
 """Each element of the result is one of the operand's, so they commute with rounding."""
 _RESCALING = (
     *(op.Add, op.Sub, op.Mul, op.BatchMatMul, op.Mean, op.Relu, op.Relu6, op.LeakyRelu),

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import SELECTING
 from circleopt.nodes import Const, Node
 from circleopt.types import Dim, DType, dim
 
 _REACH = 10
-_KEEP_SIGNS = (*SELECTING, op.BroadcastTo, op.Tile, op.Cumsum, op.Sum)
+_KEEP_SIGNS = (op.Selects, op.BroadcastTo, op.Tile, op.Cumsum, op.Sum)
 
 
 def is_non_negative(size: Dim) -> bool:
