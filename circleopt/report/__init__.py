@@ -1,1 +1,1 @@
-"""What is said about models: figures, differences and pages."""
+"""Reports on models: summaries, diffs and HTML pages."""

@@ -39,7 +39,7 @@ class Diff(NamedTuple):
 def diff(a: Module, b: Module) -> Diff:
     """Compare two models. Only the names of inputs and outputs count, and no storage details."""
     left, right = Printer(a, elide=True), Printer(b, elide=True)
-    callees = _graph_partners(a, b)
+    callees = _match_graphs(a, b)
     tally: Counter[str] = Counter()
     sections = [list(_settings(left, right))]
     for graph in a.graphs:
@@ -50,9 +50,9 @@ def diff(a: Module, b: Module) -> Diff:
         else:
             sections.append([f"- {line}" for line in before.lines()])
             tally["removed"] += len(graph.operators())
-    partners = set(callees.values())
+    matches = set(callees.values())
     for graph in b.graphs:
-        if graph not in partners:
+        if graph not in matches:
             sections.append([f"+ {line}" for line in FunctionPrinter(right, graph).lines()])
             tally["added"] += len(graph.operators())
     sections.append(list(_histogram(a, b)))
@@ -60,16 +60,16 @@ def diff(a: Module, b: Module) -> Diff:
     return Diff(tuple(lines[1:]), *(tally[name] for name in Diff._fields[1:]))
 
 
-def _graph_partners(a: Module, b: Module) -> dict[Graph, Graph]:
-    """The main graphs, then those of one name, then the others in their order."""
-    partners = {a.main: b.main}
+def _match_graphs(a: Module, b: Module) -> dict[Graph, Graph]:
+    """Pair the main graphs, then graphs of the same name, then the rest in order."""
+    matches = {a.main: b.main}
     named: dict[str, deque[Graph]] = defaultdict(deque)
     for graph in b.graphs[1:]:
         named[graph.name].append(graph)
-    partners.update((g, named[g.name].popleft()) for g in a.graphs[1:] if named[g.name])
-    taken = set(partners.values())
-    rest = [g for g in a.graphs if g not in partners], [g for g in b.graphs if g not in taken]
-    return {**partners, **dict(zip(*rest, strict=False))}
+    matches.update((g, named[g.name].popleft()) for g in a.graphs[1:] if named[g.name])
+    taken = set(matches.values())
+    rest = [g for g in a.graphs if g not in matches], [g for g in b.graphs if g not in taken]
+    return {**matches, **dict(zip(*rest, strict=False))}
 
 
 def _settings(left: Printer, right: Printer) -> Iterator[str]:
@@ -108,8 +108,8 @@ class _Comparison:
     ) -> None:
         self.before, self.after, self.callees, self.tally = before, after, callees, tally
         for side in (before, after):
-            side.named_apart.clear()  # names do not count, and long ones would bury what does
-        self.partners = match_nodes(before.graph, after.graph)
+            side.needs_name.clear()  # names are not compared, and long ones would add noise
+        self.matches = match_nodes(before.graph, after.graph)
 
     def lines(self) -> list[str]:
         a, b = self.before.graph, self.after.graph
@@ -137,12 +137,12 @@ class _Comparison:
 
     def _changes(self) -> Iterator[list[str]]:
         """The lines for each statement; none for one that stayed."""
-        origins = {new: old for old, new in self.partners.items()}
-        # What was removed is shown ahead of the next statement that lives on.
+        origins = {new: old for old, new in self.matches.items()}
+        # What was removed is shown before the next statement that has a match.
         removed: dict[Node | None, list[Node]] = {}
         run: list[Node] = []
         for node in _statements(self.before):
-            if node in self.partners:
+            if node in self.matches:
                 removed[node], run = run, []
             else:
                 run.append(node)
@@ -187,7 +187,7 @@ class _Comparison:
     def _same_operand(self, x: Node | None, y: Node | None) -> bool:
         if isinstance(x, Const) and isinstance(y, Const):
             return not any(differences(x, y))
-        return x is y if x is None or y is None else self.partners.get(x) is y
+        return x is y if x is None or y is None else self.matches.get(x) is y
 
 
 def _statements(function: FunctionPrinter) -> list[Node]:

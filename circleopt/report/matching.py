@@ -13,7 +13,7 @@ from circleopt.types.blob import release_mapped_pages
 
 
 def match_nodes(a: Graph, b: Graph) -> dict[Node, Node]:
-    """A partner of the same class in `b` for as many of the nodes of `a` as have one.
+    """Map as many nodes of `a` as possible to a matching node of the same class in `b`.
 
     Constants are left out: they count as part of the operators that read them.
     """
@@ -21,7 +21,7 @@ def match_nodes(a: Graph, b: Graph) -> dict[Node, Node]:
 
 
 class _Matcher:
-    """Takes the surest evidence first, and lets each match spread to its neighbours."""
+    """Matches on the most reliable keys first, and propagates each match to its neighbours."""
 
     def __init__(self, a: Graph, b: Graph) -> None:
         self.a, self.b = a, b
@@ -29,7 +29,7 @@ class _Matcher:
             [node for node in graph.ordered() if not isinstance(node, Const | Out)]
             for graph in (a, b)
         )
-        self.partners: dict[Node, Node] = {}
+        self.matches: dict[Node, Node] = {}
         self.taken: set[Node] = set()
         self.paired: list[Node] = []
         self.fingerprint = cache(_fingerprint)
@@ -41,51 +41,51 @@ class _Matcher:
         ):
             self._pair(node, other)
         self._pair_unchanged()
-        self._spread(self._appearance)
+        self._propagate(self._signature)
         self._pair_unique(lambda node: tuple(result.name for result in node.results))
         self._pair_unique(self._constants)
-        self._pair_unique(self._appearance)
-        self._spread(self._appearance)
-        self._spread(type)
-        self._pair_in_order(self.left, self.right, self._appearance)
-        # Where no operator of a class came or went, those that are left were changed in place.
+        self._pair_unique(self._signature)
+        self._propagate(self._signature)
+        self._propagate(type)
+        self._pair_in_order(self.left, self.right, self._signature)
+        # If a class has as many operators as before, its unmatched ones were changed in place.
         counts = [Counter(map(type, side)) for side in (self.left, self.right)]
-        steady = [node for node in self.left if counts[0][type(node)] == counts[1][type(node)]]
-        self._pair_in_order(steady, self.right, type)
-        return self.partners
+        same_count = [node for node in self.left if counts[0][type(node)] == counts[1][type(node)]]
+        self._pair_in_order(same_count, self.right, type)
+        return self.matches
 
     def _pair(self, node: Node, other: Node) -> None:
-        free = node not in self.partners and other not in self.taken
+        free = node not in self.matches and other not in self.taken
         if free and type(node) is type(other) and not isinstance(node, Const):
-            for each, partner in ((node, other), *zip(node.results, other.results, strict=False)):
-                self.partners[each] = partner
-                self.taken.add(partner)
+            for each, match in ((node, other), *zip(node.results, other.results, strict=False)):
+                self.matches[each] = match
+                self.taken.add(match)
             self.paired.append(node)
 
     def _constants(self, node: Node) -> tuple[Hashable, ...]:
         return tuple(self.fingerprint(x) for x in node.operands if isinstance(x, Const))
 
-    def _appearance(self, node: Node) -> Hashable:
+    def _signature(self, node: Node) -> Hashable:
         options = () if node.subgraph_options or isinstance(node, Leaf) else node.stored_options()
         return type(node), repr(options), *(n.type for n in node.results), self._constants(node)
 
     def _pair_unchanged(self) -> None:
-        """Those that do the same to operands which are partners."""
+        """Pair nodes with the same signature whose operands are paired already."""
 
-        def key(node: Node, partner: Callable[[Node], Node | None]) -> Hashable:
-            read = (partner(x) for x in node.operands if x and not isinstance(x, Const))
-            return self._appearance(node), *read
+        def key(node: Node, match_of: Callable[[Node], Node | None]) -> Hashable:
+            read = (match_of(x) for x in node.operands if x and not isinstance(x, Const))
+            return self._signature(node), *read
 
         waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
         for other in self.right:
             if other not in self.taken:
                 waiting[key(other, lambda x: x)].append(other)
         for node in self.left:
-            if node not in self.partners and (same := waiting.get(key(node, self.partners.get))):
+            if node not in self.matches and (same := waiting.get(key(node, self.matches.get))):
                 self._pair(node, same.popleft())
 
     def _pair_unique(self, key: Callable[[Node], Hashable]) -> None:
-        left = [((type(n), key(n)), n) for n in self.left if n not in self.partners]
+        left = [((type(n), key(n)), n) for n in self.left if n not in self.matches]
         right = [((type(n), key(n)), n) for n in self.right if n not in self.taken]
         here, there, others = Counter(k for k, _ in left), Counter(k for k, _ in right), dict(right)
         for each, node in left:
@@ -100,20 +100,20 @@ class _Matcher:
             if other not in self.taken:
                 waiting[key(other)].append(other)
         for node in left:
-            if node not in self.partners and (same := waiting.get(key(node))):
+            if node not in self.matches and (same := waiting.get(key(node))):
                 self._pair(node, same.popleft())
 
-    def _spread(self, key: Callable[[Node], Hashable]) -> None:
-        """Pair the operands and the users of partners, where they agree in `key`."""
-        for node in self.paired:  # which grows meanwhile
-            other = self.partners[node]
+    def _propagate(self, key: Callable[[Node], Hashable]) -> None:
+        """Pair the operands and the users of matched nodes, where they agree in `key`."""
+        for node in self.paired:  # grows during the loop
+            other = self.matches[node]
             for x, y in zip(node.operands, other.operands, strict=False):
-                if x and y and x not in self.partners and not isinstance(x, Const):
+                if x and y and x not in self.matches and not isinstance(x, Const):
                     x, y = (each.op if isinstance(each, Out) else each for each in (x, y))
                     self._pair_in_order([x], [y], key)
-            for result, partner in zip(node.results, other.results, strict=False):
-                if any(user not in self.partners for user, _ in result.uses):
-                    self._pair_in_order(result.users, partner.users, key)
+            for result, match in zip(node.results, other.results, strict=False):
+                if any(user not in self.matches for user, _ in result.uses):
+                    self._pair_in_order(result.users, match.users, key)
 
 
 def _fingerprint(node: Const) -> Hashable:

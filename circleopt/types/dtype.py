@@ -17,7 +17,7 @@ Array = NDArray[Any]
 
 
 class DType(StrEnum):
-    """An element type. Its name is the schemas', its value the text form's."""
+    """An element type. `name` is as in the schemas, and `value` as in the text form."""
 
     bits: int  # 0 where elements have no fixed size
     _numpy_name: str | None

@@ -23,7 +23,7 @@ from circleopt import DType, Graph, Type
 from circleopt import nodes as op
 from circleopt.errors import ShapeError
 from circleopt.formats.text import operators
-from circleopt.formats.text.spelling import Speller, word
+from circleopt.formats.text.formatting import ValueFormatter, identifier
 from circleopt.nodes import Const, Input, Multiple, Out, Output
 
 _RANDOM = re.compile(
@@ -77,7 +77,9 @@ def matches(module, expectation):
 
 def write(module):
     """A module as an expectation, with types only where they cannot be inferred."""
-    labels = {graph: f"@{word(graph.name or f'f{i}')}" for i, graph in enumerate(module.graphs)}
+    labels = {
+        graph: f"@{identifier(graph.name or f'f{i}')}" for i, graph in enumerate(module.graphs)
+    }
     labels[module.main] = "@main"
     text = "".join(FunctionWriter(graph, labels).text() for graph in module.graphs)
     with suppress(circleopt.CircleOptError):
@@ -93,7 +95,7 @@ _INFIX = {
     op.Add: ("+", 3), op.Sub: ("-", 3), op.Mul: ("*", 4), op.Div: ("/", 4),
 }  # fmt: skip
 _TIGHTEST = 5
-_speller = Speller(elide=False)
+_formatter = ValueFormatter(elide=False)
 
 
 class FunctionWriter:
@@ -106,7 +108,7 @@ class FunctionWriter:
         self.names = (f"%{name}" for name in names if name not in taken)
         self.lines = []
         # For each value, its text and the precedence of its outermost operator.
-        self.values = {node: (f"%{word(node.name)}", _TIGHTEST) for node in graph.inputs}
+        self.values = {node: (f"%{identifier(node.name)}", _TIGHTEST) for node in graph.inputs}
 
     def text(self):
         for node in self.graph.ordered():
@@ -118,7 +120,7 @@ class FunctionWriter:
         else:
             last = self.fitted(lambda: f"return {self.listed(results)}".rstrip(), results)
         parameters = [f"{self.values[x][0]}: {_type(x.type)}" for x in self.graph.inputs]
-        parameters += [_speller.fields({k: v}) for k, v in self.graph.attributes.items()]
+        parameters += [_formatter.fields({k: v}) for k, v in self.graph.attributes.items()]
         return function(self.labels[self.graph], ", ".join(parameters), [*self.lines, last])
 
     def add(self, node):
@@ -191,7 +193,7 @@ class FunctionWriter:
             return self.labels[value]
         if isinstance(value, IntEnum):
             return value.name
-        return _speller.value(np.float32(value) if isinstance(value, float) else value, False)
+        return _formatter.value(np.float32(value) if isinstance(value, float) else value, False)
 
     def constant(self, node):
         array, type = node.array, node.type
@@ -235,13 +237,13 @@ def _glue(found):
 
 
 def _type(type):
-    return _speller.type(type, False)
+    return _formatter.type(type, False)
 
 
 def _nested(array):
     if np.ndim(array):
         return f"[{', '.join(map(_nested, array))}]"
-    return _speller.value(array[()])
+    return _formatter.value(array[()])
 
 
 def _declarations(node):
@@ -254,7 +256,7 @@ def _declarations(node):
         for result, each in zip(twin.results, declared, strict=True):
             vars(result)["type"] = each
         try:
-            operators.settle(twin, [False] * len(actual))
+            operators.infer_results(twin, [False] * len(actual))
         except ShapeError:
             continue
         if [result.type for result in twin.results] == actual:

@@ -36,14 +36,18 @@ def test_each_operator_is_followed_to_its_end():
         ("Conv2D", "kept"): 2, ("DepthwiseConv2D", "kept"): 1, ("Mean", "kept"): 1,
         ("FullyConnected", "kept"): 1,
     }  # fmt: skip
-    heirs = {node.name: fate.heir for node, fate in fates.items()}
+    replacements = {node.name: fate.replacement for node, fate in fates.items()}
     stem = module.main.operators()[1]
-    assert [heirs[name] for name in ("stem_in", "stem_conv", "stem_scaled", "stem")] == [stem] * 4
+    assert [replacements[name] for name in ("stem_in", "stem_conv", "stem_scaled", "stem")] == [
+        stem
+    ] * 4
 
 
 def test_operators_are_followed_into_a_partition():
     fates = fates_of(circleopt.load(TINY), target="litert-gpu", partition=True)
-    assert {type(node) for node, fate in fates.items() if fate.heir is None} == {op.Transpose}
+    assert {type(node) for node, fate in fates.items() if fate.replacement is None} == {
+        op.Transpose
+    }
 
 
 def test_watching_changes_nothing():
@@ -89,7 +93,7 @@ def test_a_model_without_operators():
 
 
 def test_a_huge_graph_is_cut_short(monkeypatch):
-    monkeypatch.setattr(drawing, "MOST_BOXES", 50)
+    monkeypatch.setattr(drawing, "MAX_BOXES", 50)
     y = x = tensor(2)
     for _ in range(198):
         y = op.Tanh(y)

@@ -30,14 +30,14 @@ class Decoder:
     """A record has the fields that its table stores; byte vectors are views into `data`."""
 
     def __init__(self, data: memoryview, dialect: Dialect, drop_unknown_fields: bool) -> None:
-        self.end = 0  # of the last vector, or a little before
+        self.end = 0  # where the last vector ends, or a little before
         self._data = data
         self._dialect = dialect
         self._drop_unknown = drop_unknown_fields
         self._layouts: dict[tuple[str, int], _Layout] = {}
         self._dropped: set[str] = set()
         self._budget = len(data) + min(MAX_SHARING * len(data), 256 << 20) + SHARING_ALLOWANCE
-        self._listed: set[int] = set()  # where the tables lie that vectors have pointed at
+        self._listed: set[int] = set()  # positions of the tables that vectors have pointed at
         self._listings = 0
         self._passed_bytes = 0
 
@@ -90,7 +90,7 @@ class Decoder:
         if start + count > self.end:
             self.end = start + count
         if field.name == "data":
-            # Reading a length maps the pages around it, which small buffers would let pile up.
+            # Reading a buffer's length maps nearby pages; release them before they pile up.
             self._passed_bytes += count
             if self._passed_bytes > CHUNK_BYTES:
                 self._passed_bytes = 0
@@ -135,7 +135,7 @@ class Decoder:
         if offsets:
             self._unknown(f"table {table} has an unknown field in slot {min(offsets)}")
         present.sort(key=lambda entry: entry[0])
-        # Up to Circle 0.4 the seeds had 32 bits, and only their spacing tells.
+        # Up to Circle 0.4 the seeds had 32 bits; only the spacing of the fields shows which.
         narrow = table == "RandomOptions" and any(
             table_size - offset < 8 or offset + 4 in stored for offset, _, _ in present
         )
@@ -164,3 +164,12 @@ class Decoder:
         if what not in self._dropped:
             self._dropped.add(what)
             warn(f"{what}; dropped")
+
+
+def detached(value: Any) -> Any:
+    """A copy of a decoded value that holds no views into the file."""
+    if isinstance(value, dict):
+        return {key: detached(item) for key, item in value.items()}
+    if isinstance(value, tuple) and value and isinstance(value[0], dict):
+        return tuple(map(detached, value))
+    return bytes(value) if isinstance(value, memoryview) else value

@@ -1,4 +1,4 @@
-"""The two schemas, in the form that decoding and encoding want."""
+"""The two schemas, indexed for the decoder and the encoder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Record: TypeAlias = dict[str, Any]
 
 IDENTIFIERS: dict[Format, bytes] = {"circle": b"CIR0", "tflite": b"TFL3"}
 TITLES: dict[Format, str] = {"circle": "Circle", "tflite": "TFLite"}
-USUAL_VERSIONS: dict[Format, int] = {"circle": 0, "tflite": 3}
+DEFAULT_VERSIONS: dict[Format, int] = {"circle": 0, "tflite": 3}
 STRUCT_CODES = {
     "bool": "?", "i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I",
     "i64": "q", "u64": "Q", "f32": "f", "f64": "d",

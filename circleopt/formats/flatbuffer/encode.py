@@ -18,10 +18,10 @@ MAX_SIZE = (1 << 31) - 1
 
 _U32 = struct.Struct("<I")
 _PADDING = [bytes(count) for count in range(ALIGNMENT + 1)]
-_UNFIT = (TypeError, ValueError, OverflowError, AttributeError, struct.error)
+_PACK_ERRORS = (TypeError, ValueError, OverflowError, AttributeError, struct.error)
 
 
-class Following(NamedTuple):
+class DeferredVector(NamedTuple):
     """A byte vector that the caller writes itself, this far past the end of the tables."""
 
     distance: int
@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
     """How the tables that store one set of fields are written."""
 
     vtable: int
-    wide: bool  # it starts with fields of 8 bytes
+    wide: bool  # the table starts with 8-byte fields, which must be aligned
     pack: Callable[..., bytes]
     names: list[str]
     references: list[tuple[Field, int]]
@@ -43,7 +43,7 @@ def encode(model: Record, dialect: Dialect) -> bytes:
     data = encoder.data
     _U32.pack_into(data, 0, encoder.table("Model", model))
     data += _PADDING[-len(data) % ALIGNMENT]
-    for position, distance in encoder.following:
+    for position, distance in encoder.deferred:
         if len(data) + distance > MAX_SIZE:
             raise ModelError("its tables and small constants are past a flatbuffer's 2 GiB")
         _U32.pack_into(data, position, len(data) + distance - position)
@@ -55,7 +55,7 @@ class _Encoder:
 
     def __init__(self, dialect: Dialect) -> None:
         self.data = bytearray(bytes(4) + IDENTIFIERS[dialect.format])
-        self.following: list[tuple[int, int]] = []
+        self.deferred: list[tuple[int, int]] = []
         self._dialect = dialect
         self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._vtables: dict[bytes, int] = {}
@@ -82,12 +82,12 @@ class _Encoder:
         position = len(data)
         try:
             data += pack(position - vtable, *map(stored.get, names))
-        except _UNFIT:
+        except _PACK_ERRORS:
             raise ModelError(f"{table} cannot hold {stored!r:.200}") from None
         for (_, name, kind, vector, _, _), offset in references:
             value, offset = record[name], position + offset
-            if type(value) is Following:
-                self.following.append((offset, value.distance))
+            if type(value) is DeferredVector:
+                self.deferred.append((offset, value.distance))
                 continue
             if vector or kind == "string":
                 child = self._vector(name, kind, value)
@@ -150,7 +150,7 @@ class _Encoder:
                 position = len(data)
                 data += _U32.pack(len(value)) + packed + _PADDING[-len(packed) % 4]
                 return position
-        except _UNFIT:
+        except _PACK_ERRORS:
             raise ModelError(f"{name} cannot be {value!r:.80}") from None
         start = position + 4
         data += bytes(4 + 4 * len(value))

@@ -20,7 +20,7 @@ NAME = "circleopt"
 VERSION = 1
 
 
-class Note(NamedTuple):
+class SubgraphInfo(NamedTuple):
     """What the entry says of one subgraph."""
 
     attributes: dict[str, Any]
@@ -37,8 +37,8 @@ class Note(NamedTuple):
             self.axes[index, name] = type.shape
 
 
-def read(metadata: Sequence[Metadata], graph_count: int) -> list[Note]:
-    blank = [Note({}, {}) for _ in range(graph_count)]
+def read(metadata: Sequence[Metadata], graph_count: int) -> list[SubgraphInfo]:
+    blank = [SubgraphInfo({}, {}) for _ in range(graph_count)]
     blob = next((entry.data for entry in metadata if entry.name == NAME), None)
     if blob is None:
         return blank
@@ -47,8 +47,8 @@ def read(metadata: Sequence[Metadata], graph_count: int) -> list[Note]:
         if entry["version"] != VERSION:
             found = entry["version"]
             raise ModelError(f"its {NAME!r} metadata has version {found!r}; upgrade circleopt")
-        notes = [
-            Note(
+        infos = [
+            SubgraphInfo(
                 dict(graph["attributes"]),
                 {(i, name): Type("f32", sizes).shape or () for i, name, sizes in graph["axes"]},
             )
@@ -56,24 +56,24 @@ def read(metadata: Sequence[Metadata], graph_count: int) -> list[Note]:
         ]
     except (ValueError, TypeError, KeyError, RecursionError, UsageError) as error:
         raise ModelError(f"its {NAME!r} metadata is corrupt: {error}") from None
-    if len(notes) != graph_count:
+    if len(infos) != graph_count:
         warn(f"the {NAME!r} metadata describes other subgraphs than the model has; dropped")
         return blank
-    return notes
+    return infos
 
 
-def write(notes: Sequence[Note]) -> list[Metadata]:
-    if not any(note.attributes or note.axes for note in notes):
+def write(infos: Sequence[SubgraphInfo]) -> list[Metadata]:
+    if not any(info.attributes or info.axes for info in infos):
         return []
     subgraphs = [
         {
-            "attributes": note.attributes,
+            "attributes": info.attributes,
             "axes": [
                 [index, name, [str(d) if isinstance(d, Expr) else d for d in shape]]
-                for (index, name), shape in note.axes.items()
+                for (index, name), shape in info.axes.items()
             ],
         }
-        for note in notes
+        for info in infos
     ]
     try:
         text = json.dumps({"version": VERSION, "subgraphs": subgraphs}, separators=(",", ":"))

@@ -6,18 +6,18 @@ from functools import cache
 from typing import Any
 
 from circleopt.errors import ModelError, Problem, warn
-from circleopt.formats.flatbuffer import own_metadata, tail
-from circleopt.formats.flatbuffer.audit import (
-    Audit,
+from circleopt.formats.flatbuffer import own_metadata, trailer
+from circleopt.formats.flatbuffer.decode import Decoder, detached
+from circleopt.formats.flatbuffer.dialect import DEFAULT_VERSIONS, Dialect, Record, dialect
+from circleopt.formats.flatbuffer.index_metadata import INDEXES_OPERATORS, INDEXES_TENSORS
+from circleopt.formats.flatbuffer.tensors import habits_of, plain_key, read_type, tensor_extras
+from circleopt.formats.flatbuffer.validator import (
+    Validator,
     builtin_code,
     is_plain,
     operator_class,
     stored_options,
 )
-from circleopt.formats.flatbuffer.decode import Decoder
-from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Dialect, Record, dialect
-from circleopt.formats.flatbuffer.indexed import INDEXES_OPERATORS, INDEXES_TENSORS
-from circleopt.formats.flatbuffer.tensors import habits_of, plain_key, read_type, tensor_extras
 from circleopt.graph import Graph
 from circleopt.module import Format, Metadata, Module, Signature
 from circleopt.nodes import (
@@ -42,13 +42,13 @@ def read(
     drop_unknown_fields: bool = False,
     found: list[Problem] | None = None,
 ) -> Module:
-    """With a list for them in `found`, faults raise no error, and what has them is cut out."""
+    """If `found` is given, faults are added to it, not raised, and faulty parts are left out."""
     decoder = Decoder(data, dialect(format), drop_unknown_fields)
     model = decoder.model()
-    audit = Audit(model, dialect(format), len(data), strict=found is not None)
+    validator = Validator(model, dialect(format), len(data), strict=found is not None)
     if found is not None:
-        found += audit.problems()
-    elif problems := list(audit.problems()):
+        found += validator.problems()
+    elif problems := list(validator.problems()):
         if faults := [problem for problem in problems if not problem.warning]:
             raise ModelError.of(*faults)
         warn(f"{ModelError.of(*problems)}; sorted")
@@ -56,8 +56,8 @@ def read(
     ends = [
         b["offset"] + b.get("size", 0) for b in model.get("buffers", ()) if b.get("offset", 0) > 1
     ]
-    described = any(entry.name == "TFLITE_METADATA" for entry in module.metadata)
-    module.archive = tail.read_archive(data, max([decoder.end, *ends]), expected=described)
+    has_metadata = any(entry.name == "TFLITE_METADATA" for entry in module.metadata)
+    module.archive = trailer.read_archive(data, max([decoder.end, *ends]), expected=has_metadata)
     return module
 
 
@@ -77,14 +77,14 @@ class _Reader:
         self.opcodes = [
             (operator_class(c, self.dialect), c) for c in model.get("operator_codes", ())
         ]
-        # Calls may come before the graph that they call, so all exist before any is filled.
+        # An operator may call a later subgraph, so allocate all graphs before filling any.
         self.graphs = [object.__new__(Graph) for _ in model["subgraphs"]]
 
     def module(self) -> Module:
         model, format = self.model, self.dialect.format
-        notes = own_metadata.read(self.metadata, len(self.graphs))
-        for graph, record, note in zip(self.graphs, model["subgraphs"], notes, strict=True):
-            _GraphReader(self, record, note).fill(graph)
+        infos = own_metadata.read(self.metadata, len(self.graphs))
+        for graph, record, info in zip(self.graphs, model["subgraphs"], infos, strict=True):
+            _GraphReader(self, record, info).fill(graph)
         module = Module(
             self.graphs,
             format=format,
@@ -96,13 +96,13 @@ class _Reader:
         extras = {
             "habits": self.habits,
             "version": ()
-            if model.get("version", 0) == USUAL_VERSIONS[format]
+            if model.get("version", 0) == DEFAULT_VERSIONS[format]
             else model.get("version", 0),
             "metadata_buffer": tuple(
                 self.metadata[named[i]].name if i in named else self.blobs[i] or Blob(b"")
                 for i in model.get("metadata_buffer", ())
             ),
-            "bytecode": tail.read_listed_bytecode(self.metadata, self.data) or (),
+            "bytecode": trailer.read_listed_bytecode(self.metadata, self.data) or (),
             "pinned_buffers": self._pinned_buffers(),
         }
         module.extras = {key: value for key, value in extras.items() if value != ()}
@@ -114,7 +114,7 @@ class _Reader:
         return Blob(buffer["data"]) if "data" in buffer else None
 
     def _pinned_buffers(self) -> tuple[Blob, ...]:
-        """Compression metadata names buffers by index, so then each has to keep its own."""
+        """All buffers, if compression metadata refers to them by index; their order must stay."""
         if "COMPRESSION_METADATA" not in self.metadata_names:
             return ()
         return tuple(blob or Blob(b"") for blob in self.blobs)
@@ -135,11 +135,11 @@ class _Reader:
 
 
 class _GraphReader:
-    def __init__(self, file: _Reader, record: Record, note: own_metadata.Note) -> None:
-        self.file, self.record, self.note = file, record, note
+    def __init__(self, file: _Reader, record: Record, info: own_metadata.SubgraphInfo) -> None:
+        self.file, self.record, self.info = file, record, info
         self.tensors: tuple[Record, ...] = record.get("tensors", ())
         self.nodes: dict[int, Node] = {}
-        self.described: dict[int, StoredTensor] = {}
+        self.stored_tensors: dict[int, StoredTensor] = {}
         self.keeps_tensor_slots = bool(file.metadata_names & INDEXES_TENSORS)
         self.keeps_operator_slots = bool(file.metadata_names & INDEXES_OPERATORS)
 
@@ -150,15 +150,15 @@ class _GraphReader:
         made = self._operators(operators)
         outputs = [self._output(index) for index in record.get("outputs", ())]
         unread = [i for i in range(len(self.tensors)) if i not in self.nodes]
-        for index in unread:  # which may turn out to have others of them as its scales
+        for index in unread:  # some may turn out to be the scales of others
             self._value(index)
-        leaves = [self.nodes[index] for index in unread if index not in self.described]
+        leaves = [self.nodes[index] for index in unread if index not in self.stored_tensors]
         Graph.__init__(
             graph,
             [self.nodes[index] for index in record.get("inputs", ())],  # type: ignore[misc]
             outputs,
             name=record.get("name", ""),
-            attributes=self.note.attributes,
+            attributes=self.info.attributes,
             keep=[*made.values(), *leaves],
         )
         for key, default in (("data_format", 0), ("debug_metadata_index", -1)):
@@ -168,7 +168,7 @@ class _GraphReader:
             graph.extras["slots"] = (len(operators), len(self.tensors))
 
     def _operators(self, operators: tuple[Record, ...]) -> dict[int, Node]:
-        """Each operator by its index in the file, after those that it reads."""
+        """Build the operators in dependency order. The result is keyed by index in the file."""
         writers = {
             t: i for i, operator in enumerate(operators) for t in operator.get("outputs", ())
         }
@@ -194,11 +194,11 @@ class _GraphReader:
         stored = stored_options(operator)
         fields = self._options(cls, stored)
         if stored.get("table") != cls.options_table:
-            extras["options"] = _owned(stored)
-        custom = tail.read_custom_options(operator, self.file.data, extras)
+            extras["options"] = detached(stored)
+        custom = trailer.read_custom_options(operator, self.file.data, extras)
         if cls is Custom:
             fields.update(custom_code=opcode.get("custom_code", ""), custom_options=custom)
-            if bytecode := tail.read_dispatch_bytecode(
+            if bytecode := trailer.read_dispatch_bytecode(
                 fields["custom_code"], custom, self.file.data
             ):
                 extras["bytecode"] = bytecode
@@ -221,7 +221,7 @@ class _GraphReader:
         elif (
             cls.stored_options is not Node.stored_options and node.stored_options() != node.options
         ):
-            extras["options"] = _owned(stored)
+            extras["options"] = detached(stored)
         self.nodes.update(zip(outputs, node.results, strict=True))
         return node
 
@@ -231,7 +231,7 @@ class _GraphReader:
         present = stored.get("table") == cls.options_table
         options = _default_options(self.file.dialect, cls.options_table, present).copy()
         if present:
-            options.update(_owned(stored))
+            options.update(detached(stored))
             del options["table"]
         for name in cls.subgraph_options:
             callee = options.get(name, ())
@@ -287,10 +287,10 @@ class _GraphReader:
         return self.file.blobs[buffer] if buffer else None
 
     def _stored_tensor(self, index: int) -> StoredTensor:
-        if index not in self.described:
+        if index not in self.stored_tensors:
             fields = self._fields(index, constant=True, details=False)
-            self.described[index] = StoredTensor(data=self._data(index), **fields)
-        return self.described[index]
+            self.stored_tensors[index] = StoredTensor(data=self._data(index), **fields)
+        return self.stored_tensors[index]
 
     def _fields(
         self, index: int, constant: bool, ranked: bool = True, details: bool = True
@@ -305,8 +305,8 @@ class _GraphReader:
                 tensor_extras(tensor, type, file.habits),
             )
         type, extras = known[0], known[1].copy()
-        if self.note.axes:
-            type = self.note.with_axis_names(index, name, type)
+        if self.info.axes:
+            type = self.info.with_axis_names(index, name, type)
         if (buffer := tensor.get("buffer")) and (blob := file.blobs[buffer]) and blob.size:
             if not constant:
                 extras["data"] = blob
@@ -323,13 +323,9 @@ class _GraphReader:
 
 @cache
 def _default_options(dialect: Dialect, table: str, present: bool) -> Record:
-    """A runtime takes a table of another kind for none at all, and zeroes every option."""
+    """The schema's defaults if the table is `present`; if it is not, runtimes use zeros."""
     return {
         name: field.default if present or not field.default else type(field.default)(0)
         for name, field in dialect.fields(table).items()
         if field.default is not None and (present or field.enum is None)
     }
-
-
-def _owned(record: Record) -> Record:
-    return {k: bytes(v) if isinstance(v, memoryview) else v for k, v in record.items()}

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from circleopt.formats.flatbuffer.decode import detached
 from circleopt.formats.flatbuffer.dialect import Record
 from circleopt.types import DType, Quantization, StoredTensor, Type, dim
 
 TENSOR_REFERENCES = ("scales", "zero_points")
 _VERBATIM = ("is_variable", "sparsity", "compression_type", "variant_tensors")
-_LOOSE = ("min", "max", "zero_point", "quantized_dimension")
-TENSOR_EXTRAS = frozenset((*_VERBATIM, *_LOOSE, "stored_shape", "has_rank", "quantization_table"))
+_QUANT = ("min", "max", "zero_point", "quantized_dimension")
+TENSOR_EXTRAS = frozenset((*_VERBATIM, *_QUANT, "stored_shape", "has_rank", "quantization_table"))
 """The extras that `tensor_record` reads."""
 _PLAIN_FIELDS = frozenset(
     ("name", "buffer", "type", "shape", "shape_signature", "has_rank", "quantization")
 )
 
-# Things that mean nothing, but that each converter does its own way. The module remembers
-# the ways of most of its tensors; a tensor notes where it differs.
+# Optional fields that each converter writes its own way. The module's "habits" extra lists those
+# that most of its tensors have; a tensor's extras record where it differs.
 _HABITS: dict[str, Callable[[Record], bool]] = {
     "has_rank": lambda tensor: tensor.get("has_rank", False),
     "quantization_table": lambda tensor: "quantization" in tensor,
@@ -33,7 +34,7 @@ def habits_of(model: Record) -> tuple[str, ...]:
 
 
 def plain_key(tensor: Record) -> tuple[object, ...] | None:
-    """Equal for tensors that have the same type and extras; None for one that is not plain."""
+    """A cache key, equal for tensors of the same type and extras; None for unusual tensors."""
     get = tensor.get
     if not tensor.keys() <= _PLAIN_FIELDS or get("quantization") or not get("name"):
         return None
@@ -47,7 +48,7 @@ def read_type(
     ranked: bool,
     stored_tensor: Callable[[int], StoredTensor] | None,
 ) -> Type:
-    """Unless `ranked`, an empty shape is a scalar's only where has_rank says so."""
+    """A tensor's type. Unless `ranked` or has_rank is set, an empty shape is an unknown rank."""
     shape, signature = tensor.get("shape"), tensor.get("shape_signature")
     if constant:
         shape = shape or ()
@@ -60,7 +61,7 @@ def read_type(
     quantization = None
     table = tensor.get("quantization", {})
     if (details := table.get("details") if stored_tensor else None) and stored_tensor:
-        details = _plain(details)
+        details = detached(details)
         if details["table"] in ("BlockwiseQuantization", "MultiAxisQuantization"):
             for key in TENSOR_REFERENCES:
                 details[key] = (
@@ -73,11 +74,11 @@ def read_type(
 
 
 def tensor_extras(tensor: Record, type: Type, habits: Sequence[str]) -> Record:
-    extras = {key: _plain(tensor[key]) for key in _VERBATIM if tensor.get(key)}
+    extras = {key: detached(tensor[key]) for key in _VERBATIM if tensor.get(key)}
     table = tensor.get("quantization", {})
     if table:
-        loose = ("min", "max") if type.quantization else _LOOSE
-        extras.update({key: table[key] for key in loose if table.get(key)})
+        kept = ("min", "max") if type.quantization else _QUANT
+        extras.update({key: table[key] for key in kept if table.get(key)})
     if not tensor.get("name"):
         extras["unnamed"] = True
     usual = _shape_fields(type, {}, habits, {})
@@ -101,7 +102,7 @@ def tensor_record(
     record = {key: extras[key] for key in _VERBATIM if key in extras}
     record.update(_shape_fields(type, extras, habits, axis_sizes), type=type.dtype)
     record["has_rank"] = extras.get("has_rank", "has_rank" in habits and type.shape is not None)
-    table = {key: extras[key] for key in _LOOSE if key in extras}
+    table = {key: extras[key] for key in _QUANT if key in extras}
     if quantization := type.quantization:
         table["scale"] = quantization.scales or None
         table["zero_point"] = quantization.zero_points or None
@@ -115,7 +116,7 @@ def tensor_record(
 def _shape_fields(
     type: Type, extras: Mapping[str, Any], habits: Sequence[str], axis_sizes: Mapping[str, int]
 ) -> Record:
-    """`shape` has a stand-in for each dynamic size, and `shape_signature` a -1."""
+    """`shape` has a placeholder for each dynamic size, and `shape_signature` a -1."""
     stored: Record | None = extras.get("stored_shape")
     if type.shape is None:
         return (
@@ -138,17 +139,8 @@ def _shape_fields(
 
 
 def _describes(stored: Record, signature: tuple[int, ...]) -> bool:
-    """Whether what the file said is still true, after whatever inference has learnt."""
+    """Whether the stored shape fields still agree with the tensor's present `signature`."""
     shape = stored["shape"] or ()
     free = stored["shape_signature"] or shape
     free = free if len(free) == len(shape) else shape
     return signature == tuple(-1 if min(f, s) < 0 else s for s, f in zip(shape, free, strict=True))
-
-
-def _plain(value: Any) -> Any:
-    """A decoded value that no longer looks into the file."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple) and value and isinstance(value[0], dict):
-        return tuple(map(_plain, value))
-    return bytes(value) if isinstance(value, memoryview) else value

@@ -1,4 +1,4 @@
-"""A Module to a file: the tables first, then each payload streamed from where it lies."""
+"""A Module to a file: the tables first, then each payload, streamed without a copy."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from circleopt.errors import ModelError
-from circleopt.formats.flatbuffer import indexed, own_metadata, tail
-from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Record, dialect
-from circleopt.formats.flatbuffer.encode import ALIGNMENT, Following, encode
+from circleopt.formats.flatbuffer import index_metadata, own_metadata, trailer
+from circleopt.formats.flatbuffer.dialect import DEFAULT_VERSIONS, Record, dialect
+from circleopt.formats.flatbuffer.encode import ALIGNMENT, DeferredVector, encode
 from circleopt.formats.flatbuffer.tensors import TENSOR_EXTRAS, TENSOR_REFERENCES, tensor_record
 from circleopt.graph import Graph
 from circleopt.module import Metadata, Module
@@ -20,7 +20,7 @@ from circleopt.targets.versions import required_version
 from circleopt.types import Blob, DType, Expr, StoredTensor
 
 MAX_INLINE_BYTES = (1 << 31) - (128 << 20)  # a flatbuffer ends at 2 GiB; the rest is for tables
-SMALL_BUFFER_BYTES = 1024  # stays inline even so: runtimes read shapes and axes while parsing
+SMALL_BUFFER_BYTES = 1024  # always inline: runtimes read shapes and axes while parsing
 _WITH_DATA = (Const, Encoded, StoredTensor)
 _OPERATOR_EXTRAS = (
     "custom_options", "custom_options_format", "mutating_variable_inputs", "debug_metadata_index",
@@ -33,7 +33,7 @@ def write(module: Module) -> Iterator[bytes | memoryview]:
     if writer.payload_size > MAX_INLINE_BYTES:
         writer = _Writer(module, ALIGNMENT, oversized=True)
     tables = encode(writer.model, writer.dialect)
-    if writer.has_file_positions:  # these depend on the tables' size, but do not change it
+    if writer.has_file_positions:  # they depend on the tables' size, so encode a second time
         writer = _Writer(module, len(tables), writer.oversized)
         tables = encode(writer.model, writer.dialect)
     yield tables
@@ -43,7 +43,7 @@ def write(module: Module) -> Iterator[bytes | memoryview]:
         yield from blob.chunks()
         end = start + blob.size
     if module.archive is not None:
-        yield tail.placed_archive(module.archive, len(tables) + end)
+        yield trailer.relocated_archive(module.archive, len(tables) + end)
 
 
 class _Writer:
@@ -62,7 +62,7 @@ class _Writer:
         self.new_operators: set[tuple[str, int]] = set()
         self.graph_indices = {graph: index for index, graph in enumerate(module.graphs)}
         self.external: dict[int, Mapping[str, Any]] = {}
-        self.placed_later: list[tuple[Record, Node]] = []
+        self.needs_relocation: list[tuple[Record, Node]] = []
         self.model = self._model()
 
     def buffer(self, blob: Blob | None, by_offset: bool = False) -> int:
@@ -75,18 +75,18 @@ class _Writer:
         return self.buffer_indices[blob]
 
     def new_version(self, node: Node) -> int:
-        """The lowest that covers a new operator, or a lower one that the file gives its like."""
+        """The version a new operator needs, or the lower one that equal loaded operators state."""
         needed = required_version(node)
         if needed > 1 and self.module.format == "tflite":
-            lower = self._understated.get((node.code, needed))
+            lower = self._stated_versions.get((node.code, needed))
             if lower is not None:
                 return lower
         self.new_operators.add((node.code, needed))
         return needed
 
     @cached_property
-    def _understated(self) -> dict[tuple[str, int], int]:
-        """Old converters knew fewer versions, and so did the runtimes that their files are for."""
+    def _stated_versions(self) -> dict[tuple[str, int], int]:
+        """By code and needed version, the lower version that an old converter wrote instead."""
         kept = (n for graph in self.module.graphs for n in graph.nodes if "version" in n.extras)
         versions = ((n.code, required_version(n), n.extras["version"]) for n in kept)
         return {(code, needed): stated for code, needed, stated in versions if stated < needed}
@@ -105,13 +105,13 @@ class _Writer:
     def _model(self) -> Record:
         module = self.module
         graphs = [_GraphWriter(self, graph) for graph in module.graphs]
-        metadata = list(indexed.updated(module.metadata, [graph.renumbering for graph in graphs]))
+        metadata = list(index_metadata.updated(module.metadata, [g.renumbering for g in graphs]))
         for index, entry in enumerate(metadata):
             if entry.name == "min_runtime_version" and self.new_operators:
-                from circleopt.formats.flatbuffer.releases import raised
+                from circleopt.formats.flatbuffer.runtime_version import raised
 
                 metadata[index] = raised(entry, self.new_operators)
-        metadata += own_metadata.write([graph.note for graph in graphs])
+        metadata += own_metadata.write([graph.info for graph in graphs])
         if not any(outside for _, outside in self.buffers):
             metadata = [entry for entry in metadata if entry.name != "buffer_location"]
         elif self.oversized and all(entry.name != "buffer_location" for entry in metadata):
@@ -123,7 +123,7 @@ class _Writer:
             for item in module.extras.get("metadata_buffer", ())
             if isinstance(item, Blob) or item in named
         ]
-        usual = USUAL_VERSIONS[self.dialect.format]
+        usual = DEFAULT_VERSIONS[self.dialect.format]
         groups = list(dict.fromkeys(entry["group"] for entry in self.external.values()))
         return {
             "version": module.extras.get("version", usual),
@@ -159,20 +159,20 @@ class _Writer:
         }
 
     def _buffers(self, listing: Any) -> list[Record]:
-        """Lay out the payloads: first those that the flatbuffer's own offsets must reach."""
+        """Lay out the payloads. Inline buffers go first, as 32-bit offsets must reach them."""
         records: list[Record] = [{} for _ in self.buffers]
         places = {}
         for index, (blob, outside) in enumerate(self.buffers):
             if blob is not None and not outside:
                 places[index] = len(self.payloads)
-                records[index]["data"] = Following(self._append(blob) - 4)
+                records[index]["data"] = DeferredVector(self._append(blob) - 4)
         for record, (blob, outside) in zip(records, self.buffers, strict=True):
             if blob is not None and outside:
                 record.update(offset=self._position(blob), size=blob.size)
-        for record, node in self.placed_later:
+        for record, node in self.needs_relocation:
             options = record.pop("custom_options")
             if bytecode := node.extras.get("bytecode"):
-                options = tail.placed_dispatch_options(options, self._position(bytecode))
+                options = trailer.relocated_dispatch_options(options, self._position(bytecode))
             if node.extras.get("large_custom_options"):
                 record["large_custom_options_offset"] = self._position(Blob(options))
                 record["large_custom_options_size"] = len(options)
@@ -181,7 +181,7 @@ class _Writer:
         if listing and (bytecode := self.module.extras.get("bytecode")):
             text, start = self.payloads[places[listing]]
             self.payloads[places[listing]] = (
-                tail.placed_listing(text, self._position(bytecode)),
+                trailer.relocated_listing(text, self._position(bytecode)),
                 start,
             )
         return records
@@ -192,15 +192,15 @@ class _GraphWriter:
         self.file, self.graph = file, graph
         self.habits = file.module.extras.get("habits", ())
         self.axis_sizes = _axis_sizes(graph)
-        self.note = own_metadata.Note(graph.attributes, {})
+        self.info = own_metadata.SubgraphInfo(graph.attributes, {})
         self.plain_records: dict[object, tuple[Record, bool]] = {}
         order = graph.ordered()
         operators = [node for node in order if node.code]
-        described = self._number_tensors(order)
+        tensors = self._number_tensors(order)
         sources = [node.extras.get("operator_slot") for node in operators]
-        slots = [subject.extras.get("tensor_slot") for subject in described]
+        slots = [subject.extras.get("tensor_slot") for subject in tensors]
         counts = graph.extras.get("slots", (-1, -1))
-        self.renumbering = indexed.Renumbering(
+        self.renumbering = index_metadata.Renumbering(
             sources,
             untouched=sources == list(range(counts[0]))
             and all("version" in node.extras for node in operators)
@@ -208,7 +208,7 @@ class _GraphWriter:
         )
         public = {self.indices[output]: output for output in reversed(graph.outputs)}
         self.record: Record = {
-            "tensors": [self._tensor(s, i, public.get(i)) for i, s in enumerate(described)],
+            "tensors": [self._tensor(s, i, public.get(i)) for i, s in enumerate(tensors)],
             "inputs": [self.indices[node] for node in graph.inputs],
             "outputs": [self.indices[node] for node in graph.outputs],
             "operators": [self._operator(node) for node in operators],
@@ -221,7 +221,7 @@ class _GraphWriter:
         return [{"name": name, "tensor_index": self.indices[node]} for name, node in nodes.items()]
 
     def _number_tensors(self, order: list[Node]) -> list[Node | StoredTensor]:
-        """In order of first use, so that the same graph always gives the same file."""
+        """Number tensors by first use, so that the same graph always gives the same file."""
         found: dict[int, Node | StoredTensor] = {}
         needed = [o for node in order if node.code for o in (*node.operands, *node.results)]
         unread = [node for node in order if isinstance(node, Leaf)]
@@ -235,14 +235,14 @@ class _GraphWriter:
                 for stored in (*node.extras.get("intermediates", ()), *scales):
                     if stored is not None:
                         found[id(stored)] = stored
-        described = list(found.values())
-        if all("tensor_slot" in subject.extras for subject in described):
-            described.sort(key=lambda subject: subject.extras["tensor_slot"])
-        self.stored_indices = {id(subject): index for index, subject in enumerate(described)}
+        tensors = list(found.values())
+        if all("tensor_slot" in subject.extras for subject in tensors):
+            tensors.sort(key=lambda subject: subject.extras["tensor_slot"])
+        self.stored_indices = {id(subject): index for index, subject in enumerate(tensors)}
         self.indices: dict[Node | None, int] = {None: -1}
-        self.indices.update((s, i) for i, s in enumerate(described) if isinstance(s, Node))
+        self.indices.update((s, i) for i, s in enumerate(tensors) if isinstance(s, Node))
         self.indices.update((output, self.indices[output.x]) for output in self.graph.outputs)
-        return described
+        return tensors
 
     def _tensor(self, subject: Node | StoredTensor, index: int, output: Output | None) -> Record:
         name, type, extras = subject.name, subject.type, subject.extras
@@ -261,7 +261,7 @@ class _GraphWriter:
         buffer = self.file.buffer(data, "offset" in extras) if data else None
         record = {**known[0], "name": name or None, "buffer": buffer}
         if known[1]:
-            self.note.add(index, name, type)
+            self.info.add(index, name, type)
         if type.quantization and (details := record["quantization"]["details"]):
             for field in TENSOR_REFERENCES:
                 if field in details:
@@ -302,7 +302,7 @@ class _GraphWriter:
             second = options["table"] in file.dialect.enums["BuiltinOptions2"]
             record["builtin_options2" if second else "builtin_options"] = options
         if "bytecode" in extras or "large_custom_options" in extras:
-            file.placed_later.append((record, node))
+            file.needs_relocation.append((record, node))
         return record
 
     def _options(self, node: Node) -> Record:
@@ -320,11 +320,11 @@ class _GraphWriter:
 
 
 def _axis_sizes(graph: Graph) -> dict[str, int]:
-    """The stand-in size that the inputs store for each named axis."""
+    """The placeholder size that the inputs store for each named axis."""
     sizes = {}
     for node in graph.inputs:
         stored = node.extras.get("stored_shape", {}).get("shape") or ()
-        for size, stand_in in zip(node.type.shape or (), stored, strict=False):
+        for size, placeholder in zip(node.type.shape or (), stored, strict=False):
             if isinstance(size, Expr):
-                sizes[str(size)] = stand_in
+                sizes[str(size)] = placeholder
     return sizes

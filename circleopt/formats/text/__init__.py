@@ -24,7 +24,7 @@ _WIDE_START = rb"\xff\xfe|\xfe\xff|\0?[#/d]\0[\[/*e]\0"
 
 
 def recognizes(data: memoryview) -> bool:
-    """Whether a file is meant as the text form, be it in an encoding that `read` refuses."""
+    """Whether a file looks like the text form, even in an encoding that `read` refuses."""
     return bool(re.match(_START, data) or re.match(_WIDE_START, data))
 
 

@@ -1,4 +1,4 @@
-"""Turning what an expression says into typed nodes."""
+"""Building typed nodes from parsed expressions."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NODE_BYTES = 1024  # about what a node takes
 _OPERAND_BYTES = 128
 
 Callee: TypeAlias = Callable[[Sequence[Type]], Graph]
-"""Gives a function, which takes the types of the arguments for those that it leaves open."""
+"""Gives a function's graph. Its untyped parameters take the given argument types."""
 
 
 class Literal:
@@ -29,7 +29,7 @@ class Literal:
 
 
 class Call:
-    """An operator that is not made yet, since its statement may have more to say of it."""
+    """A parsed call. Its node is built later, as the statement may still add types or extras."""
 
     def __init__(self, cls: type[Node], token: int, *operands: Value | None) -> None:
         self.cls, self.token, self.operands = cls, token, list(operands)
@@ -47,12 +47,12 @@ class Builder:
     def __init__(self, literals: Literals, scope: Scope) -> None:
         self.literals, self.tokens, self.scope = literals, literals.tokens, scope
 
-    def made(self, value: Value) -> Value:
+    def built(self, value: Value) -> Value:
         return self._operator(value) if isinstance(value, Call) else value
 
     def tensor(self, value: Value, token: int, like: Type | None = None) -> Node:
         """`value` as one node. A literal takes the dtype of `like`."""
-        value = self.made(value)
+        value = self.built(value)
         if isinstance(value, Literal):
             return self.constant(value, like)
         if isinstance(value, tuple):
@@ -62,7 +62,7 @@ class Builder:
         return value
 
     def constant(self, literal: Literal, like: Type | None = None) -> Const:
-        """With a whole type, one literal fills it; with a dtype, the literal gives the shape."""
+        """A constant of type `like`. If that has no static shape, the literal supplies one."""
         nested = isinstance(literal.value, list)
         elements = literal.value if nested else [literal.value]
         shape, flat = self.literals.flattened(elements, literal.token)
@@ -84,7 +84,7 @@ class Builder:
             options.setdefault("result_count", len(call.declared))
         stored = extras.get("options", {})
         if any(v and stored.get(key) != v for key, v in call.options.items() if key not in _OURS):
-            extras.pop("options", None)  # the statement was edited, and the edit is what counts
+            extras.pop("options", None)  # the call's options were edited, and override stored ones
         try:
             node = cls.from_operands(operands, **options, type=Type(DType.NONE), extras=extras)
         except UsageError as error:
@@ -92,7 +92,7 @@ class Builder:
         declared = self._declare(node, call, unchecked)
         if not unchecked:
             try:
-                operators.settle(node, [bool(each and each.shaped) for each in declared])
+                operators.infer_results(node, [bool(each and each.shaped) for each in declared])
             except ShapeError as error:
                 raise self.tokens.error(f"type mismatch in {name}: {error}", call.token) from None
         self.scope.nodes.append(node)
@@ -106,11 +106,11 @@ class Builder:
             name = operators.name_of(call.cls)
             message = f"{name} gives {count} results here, not {len(call.declared)}"
             raise self.tokens.error(message, call.token)
-        self.tokens.spend((count - 1) * NODE_BYTES, call.token)
+        self.tokens.charge((count - 1) * NODE_BYTES, call.token)
         for result, declared in zip(node.results, call.declared, strict=False):
             if declared:
                 vars(result)["type"] = (
-                    declared.type if node.code or declared.type.shape else declared.closed()
+                    declared.type if node.code or declared.type.shape else declared.or_scalar()
                 )
         return [None] * count if not call.declared else call.declared
 
@@ -125,19 +125,19 @@ class Builder:
             if value is None and "None" not in operators.kind_of(cls, cls.operand_names[-1]):
                 raise self.tokens.error("no operand can be left out here", call.token)
             given += value if isinstance(value, tuple) else [value]
-            self.tokens.spend(
+            self.tokens.charge(
                 len(value) * _OPERAND_BYTES if type(value) is tuple else 0, call.token
             )
         if cls.variadic:
             given += [None] * (fixed - len(given))
-        likes = self._literal_types(call, given)
+        literal_types = self._literal_types(call, given)
         return [
-            None if value is None else self.tensor(value, call.token, likes.get(index))
+            None if value is None else self.tensor(value, call.token, literal_types.get(index))
             for index, value in enumerate(given)
         ]
 
     def _literal_types(self, call: Call, given: list[Value | None]) -> dict[int, Type]:
-        """Literals among the operands that share a dtype take it from the others."""
+        """The type of each literal data operand, by index: the dtype of the other data operands."""
         if not any(isinstance(value, Literal) for value in given):
             return {}
         names = call.cls.operand_names

@@ -10,7 +10,7 @@ from circleopt.errors import suggestion
 from circleopt.formats.text import numbers, operators, storage
 from circleopt.formats.text.calls import Builder, Call, Callee, Literal, Value
 from circleopt.formats.text.literals import DTYPES, ENUMS, Literals
-from circleopt.formats.text.scope import Label, Scope, spelled
+from circleopt.formats.text.scope import Label, Scope, text_of
 from circleopt.formats.text.tokens import Tokens
 from circleopt.nodes import Const, Node, Out
 from circleopt.types import Blob, DType, Type
@@ -22,7 +22,7 @@ _INFIX: dict[str, tuple[int, type[Node]]] = {
     "*": (4, op.Mul), "/": (4, op.Div),
 }  # fmt: skip
 _OPTION_KINDS: dict[str, Any] = {
-    "int": storage.whole, "float": (storage.whole, float), "bool": bool, "str": str,
+    "int": storage.is_i64, "float": (storage.is_i64, float), "bool": bool, "str": str,
     "bytes": (bytes, Blob), "Blob": Blob, "DType": DType,
 }  # fmt: skip
 
@@ -39,26 +39,26 @@ class Expressions(Builder):
         super().__init__(literals, scope)
         self.callee = callee
         self.statement_depth = self.tokens.depth
-        self._spelled: dict[Node, Literal] = {}  # the constants that a suffix gave their dtype
+        self._suffixed: dict[Node, Literal] = {}  # constants with a dtype suffix, as in `3i64`
 
     def branches(self, condition: Value, token: int) -> Call:
         raise NotImplementedError
 
     def expression(self) -> Value:
         tokens, value = self.tokens, self._unary()
-        waiting: list[tuple[int, Call]] = []
+        pending: list[tuple[int, Call]] = []
         while True:
-            strength, cls = _INFIX.get(tokens.peek(), (0, Node))
+            precedence, cls = _INFIX.get(tokens.peek(), (0, Node))
             # Outside brackets, a line that starts with a minus is a statement of its own.
             if cls is op.Sub and tokens.depth == self.statement_depth and tokens.starts_line():
-                strength = 0
-            while waiting and waiting[-1][0] >= strength:
-                call = waiting.pop()[1]
-                call.operands.append(self.made(value))
+                precedence = 0
+            while pending and pending[-1][0] >= precedence:
+                call = pending.pop()[1]
+                call.operands.append(self.built(value))
                 value = call
-            if not strength:
+            if not precedence:
                 return value
-            waiting.append((strength, Call(cls, tokens.at, self.made(value))))
+            pending.append((precedence, Call(cls, tokens.at, self.built(value))))
             tokens.at += 1
             value = self._unary()
 
@@ -70,15 +70,15 @@ class Expressions(Builder):
             return self._with_dtype(literal, found[1])
         value = self._primary()
         while tokens.kind == "field":
-            value = self._field(self.made(value))
+            value = self._field(self.built(value))
         for _ in range(minuses):
-            value = Call(op.Neg, start, self.made(value))
+            value = Call(op.Neg, start, self.built(value))
         return value
 
     def _with_dtype(self, literal: Literal, dtype: DType | None) -> Value:
         if dtype is None:
             return literal
-        self._spelled[constant := self.constant(literal, Type(dtype))] = literal
+        self._suffixed[constant := self.constant(literal, Type(dtype))] = literal
         return constant
 
     def _field(self, value: Value) -> Value:
@@ -97,16 +97,16 @@ class Expressions(Builder):
         if kind == "variable":
             label = take_label(tokens, kind)
             if (value := self.scope.find(label)) is None:
-                hint = suggestion(f"%{spelled(label)}", [f"%{n}" for n in self.scope.visible()])
+                hint = suggestion(f"%{text_of(label)}", [f"%{n}" for n in self.scope.visible()])
                 raise tokens.error(f"{text} is not in scope{hint}", start)
             if type(value) is tuple and self.scope.parent:
-                tokens.spend(storage.weight(value), start)
+                tokens.charge(storage.estimated_bytes(value), start)
             return value  # type: ignore[no-any-return]
         if kind == "function":
             label = take_label(tokens, kind)
             call = Call(op.StablehloComposite, start)
             call.options["decomposition_subgraph"] = self.callee(label, start)
-            call.options["composite_name"] = spelled(label)
+            call.options["composite_name"] = text_of(label)
             call.options["composite_attributes"] = self.literals.flexbuffer({}, start)
             self._arguments(call)
             return call
@@ -136,18 +136,18 @@ class Expressions(Builder):
         for _ in tokens.items(closing):
             value = self.expression()
             alone = closing == ")" and not items and tokens.peek() == ")"
-            items.append(value if alone else self.made(value))
+            items.append(value if alone else self.built(value))
         if closing == ")" and len(items) == 1 and tokens.peek(-2) != ",":
             return items[0]
         return self._list(items, start) if closing == "]" else tuple(items)
 
     def _list(self, items: list[Value], token: int) -> Value:
-        """Literals make one constant, with the dtype that any of them names; else it is a tuple."""
+        """`[...]` is one constant if all items are literals, and otherwise a tuple."""
         values, dtypes = [], set()
         for item in items:
-            if isinstance(item, Const) and item in self._spelled and item not in self.scope.labels:
+            if isinstance(item, Const) and item in self._suffixed and item not in self.scope.labels:
                 dtypes.add(item.type.dtype)
-                item = self._spelled[item]
+                item = self._suffixed[item]
             if not isinstance(item, Literal):
                 return tuple(items)
             values.append(item.value)
@@ -201,10 +201,10 @@ class Expressions(Builder):
     def _operand(self) -> Value | None:
         if self.tokens.accept("none") or self.tokens.accept("None"):
             return None
-        return self.made(self.expression())
+        return self.built(self.expression())
 
     def _option(self, key: str, declaration: str) -> Any:
-        """A value of the kind that the node class declares."""
+        """Parse an option's value, which must fit its `declaration` in the node class."""
         tokens, start = self.tokens, self.tokens.at
         kind = declaration.removesuffix(" | None")
         item = kind.removeprefix("Sequence[").removesuffix("]")
@@ -231,6 +231,6 @@ class Expressions(Builder):
             floats = self.literals.array([value] if item == kind else value, DType.FLOAT32, start)
             return floats.item() if item == kind else tuple(floats.tolist())
         if kind == "bytes" and isinstance(value, Blob):
-            tokens.spend(value.size, start)
+            tokens.charge(value.size, start)
             return bytes(value)
         return int(value) if kind == "int" else value

@@ -10,7 +10,7 @@ from circleopt.formats.text import storage
 from circleopt.formats.text.calls import NODE_BYTES, Call, Callee, Value
 from circleopt.formats.text.expressions import Expressions, take_label
 from circleopt.formats.text.literals import Declared, Literals
-from circleopt.formats.text.scope import Label, Scope, name_in, spelled
+from circleopt.formats.text.scope import Label, Scope, name_in, text_of
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Input, Multiple, Node, Output
 from circleopt.types import Blob, Type
@@ -46,7 +46,7 @@ class FunctionParser(Expressions):
         self.buffers = buffers
 
     def function(self, argument_types: Sequence[Type]) -> Graph:
-        """All that follows `def @name`."""
+        """Parse the rest of a definition, after `def @name`."""
         tokens = self.tokens
         inputs: list[Input] = []
         attributes: dict[str, Any] = {}
@@ -68,11 +68,11 @@ class FunctionParser(Expressions):
         label, token, declared, extras = target = self._target()
         if label in self.scope.values:
             if declared or extras:
-                raise self.tokens.error(f"%{spelled(label)} is a parameter twice", token)
+                raise self.tokens.error(f"%{text_of(label)} is a parameter twice", token)
             return self.scope.values[label]  # type: ignore[no-any-return]
         if isinstance(declared, list) or not (declared or passed):
-            raise self.tokens.error(f"%{spelled(label)} needs a tensor type, such as f32[2]", token)
-        node = Input(type=declared.closed() if declared else passed[0])
+            raise self.tokens.error(f"%{text_of(label)} needs a tensor type, such as f32[2]", token)
+        node = Input(type=declared.or_scalar() if declared else passed[0])
         self._bind(target._replace(declared=None), node)
         return node
 
@@ -116,7 +116,7 @@ class FunctionParser(Expressions):
                 break
             if tokens.peek() == "#[":
                 value.extras = self.literals.annotation()
-            if (value := self.made(self._hinted(value, returns))) != ():
+            if (value := self.built(self._annotated(value, returns))) != ():
                 break
         outputs = self._outputs(value, start, returns)
         while tokens.accept(";"):
@@ -157,7 +157,7 @@ class FunctionParser(Expressions):
                 value.declared = [each if isinstance(each, Declared) else None for each in flat]
             value.extras = {key: item for key, item in extras.items() if key != "name"}
             extras = {key: item for key, item in extras.items() if key == "name"}
-        value = self.made(value)
+        value = self.built(value)
         if len(targets) == 1:
             self._bind(targets[0]._replace(extras={**targets[0].extras, **extras}), value)
             return
@@ -178,7 +178,7 @@ class FunctionParser(Expressions):
                 for index, field in enumerate(fields)
             )
             return
-        node = self.scope.values[label] = self._fitting(value, declared, token)
+        node = self.scope.values[label] = self._checked_tensor(value, declared, token)
         if node in self.scope.labels or node.name:
             return
         self.scope.labels[node] = label
@@ -186,20 +186,20 @@ class FunctionParser(Expressions):
         extras = dict(extras)
         name = extras.pop("name") if "name" in extras else self.scope.tensor_name(label)
         if isinstance(node, Const) and "buffer" in extras:
-            vars(node)["data"] = self._shared(extras.pop("buffer"), node.data)
+            vars(node)["data"] = self._shared_buffer(extras.pop("buffer"), node.data)
         vars(node).update(name=name, extras={**node.extras, **extras})
 
     def _field_of_tuple(
         self, value: Value, declared: Declared | None, token: int, depth: int = 1
     ) -> Value:
-        self.tokens.spend(NODE_BYTES, token)  # tuples of tuples could double with every line
+        self.tokens.charge(NODE_BYTES, token)  # tuples of tuples could double with every line
         if declared or not isinstance(value, tuple):
-            return self._fitting(value, declared, token)
+            return self._checked_tensor(value, declared, token)
         if depth == MAX_TUPLE_DEPTH:
             raise self.tokens.error(f"nesting is too deep: tuples hold {depth} levels", token)
         return tuple([self._field_of_tuple(item, None, token, depth + 1) for item in value])
 
-    def _fitting(self, value: Value, declared: Declared | None, token: int) -> Node:
+    def _checked_tensor(self, value: Value, declared: Declared | None, token: int) -> Node:
         node = self.tensor(value, token, declared.type if declared else None)
         own = node.type.quantization
         if declared and not (
@@ -209,8 +209,8 @@ class FunctionParser(Expressions):
             raise self.tokens.error(message, declared.token)
         return node
 
-    def _shared(self, number: int, data: Blob) -> Blob:
-        """Constants with one buffer number share their bytes, for as long as those are equal."""
+    def _shared_buffer(self, number: int, data: Blob) -> Blob:
+        """Give constants with the same buffer number and equal bytes the same Blob."""
         entry = self.literals.table.get(str(number))
         if isinstance(entry, Blob) and entry.same_bytes(data):
             return entry
@@ -218,8 +218,8 @@ class FunctionParser(Expressions):
 
     # Results
 
-    def _hinted(self, value: Value, returns: Sequence[Declared] | None) -> Value:
-        """A call that ends the function can take its type from the function's."""
+    def _annotated(self, value: Value, returns: Sequence[Declared] | None) -> Value:
+        """Give a function's final call the dtypes that the function declares for its results."""
         last = self.tokens.peek() == "}" or (self.tokens.peek(), self.tokens.peek(1)) == (";", "}")
         if isinstance(value, Call) and returns and last and not value.declared:
             value.declared = [each._replace(shaped=False) for each in returns]
@@ -228,20 +228,20 @@ class FunctionParser(Expressions):
     def _outputs(
         self, first: Value | None, start: int, returns: Sequence[Declared] | None
     ) -> list[Output]:
-        """`value as "name" #[...], ...`; the `first` value may have been read."""
+        """Parse `value as "name" #[...], ...`. `first` is the first value, if already parsed."""
         tokens = self.tokens
         found: list[tuple[Value, int, dict[str, Any]]] = []
         more = first is not None or tokens.peek() not in ("}", ";")
         while more:
             token = start if first is not None else tokens.at
             value = self.expression() if first is None else first
-            value, first = self.made(value if found else self._hinted(value, returns)), None
+            value, first = self.built(value if found else self._annotated(value, returns)), None
             fields = self._alias(value, token)
             if tokens.accept("as"):
                 fields["name"] = self.literals.key()
             fields.update(self.literals.annotation())
             if isinstance(value, tuple):
-                tokens.spend(NODE_BYTES * len(value), token)
+                tokens.charge(NODE_BYTES * len(value), token)
                 found += [(item, token, {}) for item in value]
             else:
                 found.append((value, token, fields))
@@ -253,7 +253,7 @@ class FunctionParser(Expressions):
         for index, (value, token, fields) in enumerate(found):
             declared = returns[index] if returns else None
             checked = None if fields.pop("unchecked", False) else declared
-            node = self._fitting(value, checked, token)
+            node = self._checked_tensor(value, checked, token)
             name = fields.pop("name", default_output_name(node, index, len(found)))
             outputs.append(
                 Output(node, name=name, type=_output_type(node, declared, checked), extras=fields)
@@ -272,7 +272,7 @@ class FunctionParser(Expressions):
     # Branches
 
     def branches(self, condition: Value, token: int) -> Call:
-        """`{ ... } else { ... }`: two graphs, which both take all that either reads."""
+        """Parse `{ ... } else { ... }` into two graphs. Both take every value that either reads."""
         tokens = self.tokens
         tokens.enter()
         parsers = [

@@ -1,4 +1,4 @@
-"""Reading what needs no scope: values, types, constants and the meta table."""
+"""Parsing values, types, constants and the meta table, none of which uses variables."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ class Declared(NamedTuple):
     shaped: bool
     token: int
 
-    def closed(self) -> Type:
-        """Where nothing can supply a shape, none means a scalar."""
+    def or_scalar(self) -> Type:
+        """The type, with an omitted shape read as a scalar's."""
         return self.type if self.shaped else self.type.with_shape(())
 
 
@@ -76,11 +76,11 @@ class Literals:
             hint = "" if key.isdigit() else suggestion(key, self.table)
             raise tokens.error(f"there is no entry meta[{key}]{hint}", start)
         entry = self.table[key]
-        # Entries that held each other could double in size with every line.
+        # If entries could nest, each line of the table could double the size of the last.
         if self.in_table and not isinstance(entry, Blob):
             raise tokens.error("an entry of the table can refer only to base64 data", start)
         if not isinstance(entry, Blob | Const):
-            tokens.spend(storage.weight(entry), start)
+            tokens.charge(storage.estimated_bytes(entry), start)
         return entry
 
     def key(self) -> str:
@@ -91,7 +91,7 @@ class Literals:
         return tokens.unquoted(tokens.at - 1)
 
     def number(self) -> tuple[int | float, DType | None] | None:
-        """The number or boolean that stands here, if any, with the dtype of its suffix."""
+        """Consume a number or boolean, if one is next, and give the dtype of its suffix too."""
         tokens, found = self.tokens, None
         if tokens.kind == "number":
             try:
@@ -104,7 +104,7 @@ class Literals:
         return found
 
     def signs(self) -> int:
-        """How many minus signs stand here."""
+        """Consume leading signs, and count the minus signs."""
         count = 0
         while self.tokens.peek() in ("-", "+"):
             count += self.tokens.peek() == "-"
@@ -112,7 +112,7 @@ class Literals:
         return count
 
     def value(self) -> Any:
-        """The general literal, as options, attributes and annotations have it."""
+        """Parse any literal that an option, attribute or annotation can hold."""
         tokens, start = self.tokens, self.tokens.at
         minuses = self.signs()
         if found := self.number():
@@ -199,14 +199,14 @@ class Literals:
         tokens, start = self.tokens, self.tokens.at
         tokens.expect("(")
         tokens.enter()
-        type = self.type().closed()
+        type = self.type().or_scalar()
         tokens.accept(",")
         extras = self.checked(self.record(")"), storage.NODE, start)
         tokens.depth -= 1
         return StoredTensor(extras.pop("name", ""), type, extras.pop("data", None), extras)
 
     def annotation(self, kinds: Mapping[str, Any] = storage.NODE) -> dict[str, Any]:
-        """`#[key = value, ...]`, if that stands here."""
+        """Parse `#[key = value, ...]`, if that is next."""
         start = self.tokens.at
         return self.checked(self.record("]"), kinds, start) if self.tokens.accept("#[") else {}
 
@@ -278,7 +278,7 @@ class Literals:
     def constant(self) -> Const:
         """A type, then `{elements}` or `meta[key]`."""
         tokens, declared = self.tokens, self.type()
-        type, start = declared.closed(), tokens.at
+        type, start = declared.or_scalar(), tokens.at
         if type.static_shape is None:
             raise tokens.error("a constant needs a shape of numbers", declared.token)
         if tokens.peek() == "meta":
@@ -303,9 +303,9 @@ class Literals:
         array = self.array(flat, type.dtype, token)
         if len(flat) != count:
             each = len(array[0]) + 64 if type.dtype is DType.STRING else array.itemsize
-            self.tokens.spend(count * each, token)
+            self.tokens.charge(count * each, token)
             array = np.broadcast_to(array, count)
-        if math.prod(filter(None, shape)) >> 48:  # no elements, but numpy minds the other sizes
+        if math.prod(filter(None, shape)) >> 48:  # numpy refuses huge sizes, even beside a 0
             raise self.tokens.error(f"{type} is too large", token)
         return Const(Blob(type.dtype.pack(array)), type=type)
 

@@ -129,7 +129,7 @@ def _floats(values: Sequence[Any], dtype: DType) -> Array:
 
 
 def _rounded_to_odd(wide: Array) -> Array:
-    """As float32, such that rounding again gives what rounding once would."""
+    """Round to odd in float32, so that narrowing further causes no double rounding."""
     single = wide.astype(np.float32)
     inexact = (single != wide) & np.isfinite(single) & (single.view(np.uint32) & 1 == 0)
     beyond = np.where(wide > single, np.inf, -np.inf).astype(np.float32)
@@ -140,6 +140,6 @@ def float_text(value: Any) -> str:
     """The shortest text that gives the value back, at the precision of its own type."""
     if value != value:
         return "-nan" if math.copysign(1, value) < 0 else "nan"
-    if not isinstance(value, float):  # the float64 of the same few digits prints as Python's do
+    if not isinstance(value, float):  # shortest digits for its type, then in Python's notation
         value = np.format_float_scientific(value)
     return repr(float(value))

@@ -1,4 +1,4 @@
-"""What the text form knows of operators: their names, their options' kinds, and their typing."""
+"""Operators in the text form: their names, the kinds of their options, and their result types."""
 
 from __future__ import annotations
 
@@ -37,16 +37,16 @@ def _snake_case(title: str, code: str) -> str:
 
 
 NAMES = {name_of(cls): cls for cls in _CLASSES}
-_SPELLINGS = {
-    spelling.replace("_", "").lower(): cls
+_ALIASES = {
+    alias.replace("_", "").lower(): cls
     for cls in _CLASSES
-    for spelling in (cls.__name__, cls.code or cls.__name__)
+    for alias in (cls.__name__, cls.code or cls.__name__)
 }
 
 
 def find(name: str) -> type[Node] | None:
     """Neither letter case nor underscores matter, so the schema's names work as well."""
-    return NAMES.get(name) or _SPELLINGS.get(name.replace("_", "").lower())
+    return NAMES.get(name) or _ALIASES.get(name.replace("_", "").lower())
 
 
 def kind_of(cls: type[Node], field: str) -> str:
@@ -55,15 +55,15 @@ def kind_of(cls: type[Node], field: str) -> str:
     return str(next(fields[field] for fields in declarations if field in fields))
 
 
-def settle(node: Node, shaped: Sequence[bool]) -> None:
-    """Check what a node's results declare, and fill in the rest. Raises ShapeError.
+def infer_results(node: Node, shaped: Sequence[bool]) -> None:
+    """Check a node's declared result types, and infer the undeclared ones. Raises ShapeError.
 
-    `shaped` tells for each result whether its shape is declared. A declaration stands as it is,
-    even where inference knows more, so that a printed model comes back the same.
+    `shaped` tells for each result whether its shape is declared. A declared type is kept even
+    where inference knows more, so that a printed model round-trips.
     """
     try:
         for fault in operator_faults(node):
-            # Runtimes resize a function for its arguments, but a writer of text means its types.
+            # Runtimes resize a callee to fit its arguments, but in text a mismatch is a mistake.
             if fault.gravity is Gravity.FATAL or isinstance(node, op.StablehloComposite):
                 raise ShapeError(fault.reason)
         types = inferred_types(node) or [result.type for result in node.results]

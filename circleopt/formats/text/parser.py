@@ -1,4 +1,4 @@
-"""Reading a whole text: its header, its functions, callees first, and its meta table."""
+"""Parsing a whole text: its header, its functions and its meta table."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from circleopt.formats.text.calls import Callee
 from circleopt.formats.text.expressions import take_label
 from circleopt.formats.text.functions import FunctionParser
 from circleopt.formats.text.literals import Literals
-from circleopt.formats.text.scope import Label, Scope, name_in, spelled
+from circleopt.formats.text.scope import Label, Scope, name_in, text_of
 from circleopt.formats.text.tokens import Tokens
 from circleopt.graph import Graph
 from circleopt.module import Format, Metadata, Module, Signature
@@ -34,7 +34,7 @@ _HEADER: dict[str, Any] = {
 class _Definition(NamedTuple):
     start: int  # the token after the name
     end: int
-    is_open: bool  # whether a parameter waits for a caller to give it a type
+    is_generic: bool  # a parameter has no type, and takes its first caller's
 
 
 def parse_module(
@@ -54,11 +54,11 @@ class _Parser:
         tokens = self.tokens
         if tokens.texts[:3] == ["#[", "version", "="]:
             self._check_version(3)
-        if tokens.fault:
-            raise tokens.fault
-        header_end = self._survey()
+        if tokens.lexical_error:
+            raise tokens.lexical_error
+        header_end = self._scan_top_level()
         for label in self._callees_first():
-            if not self.definitions[label].is_open:
+            if not self.definitions[label].is_generic:
                 self._graph(label, ())
         own = [self._graph(label, ()) for label in self.definitions]
         tokens.at = 0
@@ -86,8 +86,8 @@ class _Parser:
             message = f"this text has version {found[:20]!r}, and we read version {VERSION}{advice}"
             raise self.tokens.error(message, token)
 
-    def _survey(self) -> int:
-        """Read the table and find the functions; returns where the header ends."""
+    def _scan_top_level(self) -> int:
+        """Parse the meta table and locate the functions. Returns the token after the header."""
         tokens, texts = self.tokens, self.tokens.texts
         starts = [
             index
@@ -96,7 +96,7 @@ class _Parser:
             or (text == "meta" and texts[index + 1] == "[" and texts[index + 4] == "=")
         ]
         starts.append(tokens.kinds.index("end"))
-        # Data comes first, since other entries may refer to it.
+        # Parse base64 entries first, since other entries may refer to them.
         data = {start for start in starts if tokens.kinds[start + 5] == "base64"}
         for start, end in sorted(pairwise(starts), key=lambda span: span[0] not in data):
             tokens.at = start
@@ -107,10 +107,10 @@ class _Parser:
             label = take_label(tokens, "function")
             if label in self.definitions or label in self.graphs:
                 raise tokens.error(f"function {texts[start + 1]} is defined twice", start + 1)
-            self.definitions[label] = _Definition(tokens.at, end, self._is_open(tokens.at, end))
+            self.definitions[label] = _Definition(tokens.at, end, self._is_generic(tokens.at, end))
         return starts[0]
 
-    def _is_open(self, start: int, end: int) -> bool:
+    def _is_generic(self, start: int, end: int) -> bool:
         depth, typed = 0, set()
         for index in range(start, end):
             text = self.tokens.texts[index]
@@ -129,7 +129,7 @@ class _Parser:
             raise self.tokens.expected("'def' or an entry of the meta table")
 
     def _callees_first(self) -> list[Label]:
-        """A call's type comes from its callee. No recursion here, for chains may be long."""
+        """Order functions so that calls can be typed. Iterative, as call chains may be long."""
         order: dict[Label, None] = {}
         entered: set[Label] = set()
         stack = list(self.definitions)[::-1]
@@ -150,9 +150,9 @@ class _Parser:
 
     def _callee(self, label: Label, token: int) -> Callee:
         if label not in self.graphs and label not in self.definitions:
-            known = [f"@{spelled(name)}" for name in (*self.definitions, *self.graphs)]
-            hint = suggestion(f"@{spelled(label)}", known)
-            raise self.tokens.error(f"there is no function @{spelled(label)}{hint}", token)
+            known = [f"@{text_of(name)}" for name in (*self.definitions, *self.graphs)]
+            hint = suggestion(f"@{text_of(label)}", known)
+            raise self.tokens.error(f"there is no function @{text_of(label)}{hint}", token)
         return partial(self._graph, label)
 
     def _graph(self, label: Label, argument_types: Sequence[Type]) -> Graph:
@@ -203,10 +203,10 @@ class _Parser:
         return Signature(key, graph, inputs, self._ports(graph.outputs))
 
     def _ports(self, nodes: Sequence[Any]) -> dict[str, Any]:
-        """Each is given by its tensor's name, or by its position."""
+        """Parse one side of a signature, where each tensor is given by name or by position."""
         start = self.tokens.at
         self.tokens.expect("(")
-        self.tokens.spend(64 * len(nodes), start)
+        self.tokens.charge(64 * len(nodes), start)
         known: dict[Any, Any] = {**dict(enumerate(nodes)), **{n.name: n for n in nodes[::-1]}}
         ports = self.literals.record(")")
         for port in ports.values():

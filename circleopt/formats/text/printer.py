@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from circleopt.errors import ShapeError
-from circleopt.formats.flatbuffer import releases
-from circleopt.formats.text import VERSION, operators, spelling, storage
+from circleopt.formats.flatbuffer import runtime_version
+from circleopt.formats.text import VERSION, formatting, operators, storage
+from circleopt.formats.text.formatting import ValueFormatter, identifier, quoted
 from circleopt.formats.text.functions import default_output_name
-from circleopt.formats.text.spelling import Speller, quoted, word
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
 from circleopt.nodes import Const, Input, Multiple, Node, Out, Output, Variable
@@ -37,16 +37,16 @@ class Printer:
             subject = graph_without_internal(subject)
         self.module = subject if isinstance(subject, Module) else None
         self.graphs = subject.graphs if isinstance(subject, Module) else reachable_graphs([subject])
-        self.elide, self.speller = elide, Speller(elide)
+        self.elide, self.formatter = elide, ValueFormatter(elide)
         for graph in reversed(self.graphs):
-            with suppress(ShapeError):  # a faulty graph is one that people need to look at
+            with suppress(ShapeError):  # an ill-typed graph must print too, for debugging
                 infer_untyped(graph)
         self.labels: dict[Graph, str] = {}
         taken = set()
         for index, graph in enumerate(self.graphs):
             named = graph.name and graph.name not in taken
-            self.labels[graph] = f"@{word(graph.name) if named else index}"
-            taken |= {graph.name, "main"}  # only the first may be called so
+            self.labels[graph] = f"@{identifier(graph.name) if named else index}"
+            taken |= {graph.name, "main"}  # only the first graph may be labelled @main
 
     def pieces(self) -> Iterator[str]:
         if self.module:
@@ -54,11 +54,11 @@ class Printer:
         for graph in self.graphs:
             yield "\n" * (graph is not self.graphs[0])
             yield from (f"{line}\n" for line in FunctionPrinter(self, graph).lines())
-        for index, piece in enumerate(self.speller.table()):
+        for index, piece in enumerate(self.formatter.table()):
             yield piece if index else f"\n{piece}"
 
     def settings(self) -> Iterator[str]:
-        module, value = self.module, self.speller.value
+        module, value = self.module, self.formatter.value
         assert module is not None
         yield f'version = "{VERSION}"'
         if module.format != "circle":
@@ -79,7 +79,7 @@ class Printer:
 
     def _ports(self, ports: Mapping[str, Node], nodes: Sequence[Node]) -> str:
         names, places = Counter(node.name for node in nodes), {n: i for i, n in enumerate(nodes)}
-        return self.speller.fields(
+        return self.formatter.fields(
             {
                 key: n.name if n.name and names[n.name] == 1 else places[n]
                 for key, n in ports.items()
@@ -88,32 +88,31 @@ class Printer:
 
     @cached_property
     def too_new(self) -> set[tuple[str, int]]:
-        """The operators and versions for which a writer raises min_runtime_version, if new."""
-        entries = (
-            [e for e in self.module.metadata if e.name == releases.NAME] if self.module else []
-        )
-        return {operator for entry in entries for operator in releases.releases_after(entry)}
+        """The operators and versions that are newer than the module's min_runtime_version."""
+        metadata = self.module.metadata if self.module else []
+        entries = [entry for entry in metadata if entry.name == runtime_version.NAME]
+        return {operator for entry in entries for operator in runtime_version.releases_after(entry)}
 
     @cached_property
-    def holders(self) -> Counter[Blob]:
+    def blob_uses(self) -> Counter[Blob]:
         """How often each Blob is referred to. Tensors that share one share a buffer."""
         held: list[Any] = [self.module.metadata, self.module.extras] if self.module else []
         for graph in self.graphs:
             for node in graph.nodes:
                 details = node.type.quantization and node.type.quantization.details
                 held += filter(None, (vars(node).get("data"), node.extras, details))
-        return Counter(part for part in storage.parts(held) if isinstance(part, Blob))
+        return Counter(part for part in storage.walk(held) if isinstance(part, Blob))
 
 
 class FunctionPrinter:
     def __init__(self, printer: Printer, graph: Graph) -> None:
         self.printer, self.graph = printer, graph
-        self.speller, self.elide = printer.speller, printer.elide
+        self.formatter, self.elide = printer.formatter, printer.elide
         self.order = graph.ordered()
-        self.elements = {n: spelling.elements(n) for n in self.order if isinstance(n, Const)}
-        self.unchecked = set() if self.elide else _contradicted(graph, self.order)
+        self.elements = {n: formatting.elements(n) for n in self.order if isinstance(n, Const)}
+        self.unchecked = set() if self.elide else _ill_typed(graph, self.order)
         self.labels: dict[Node, str] = {}
-        self.named_apart: set[Node] = set()
+        self.needs_name: set[Node] = set()
         names: set[str] = set()
         numbered = 0
         for node in (*graph.inputs, *self.order):
@@ -121,11 +120,11 @@ class FunctionPrinter:
                 continue
             short = len(node.name) <= MAX_LABEL or isinstance(node, Input)
             if node.name and short and node.name not in names:
-                self.labels[node] = f"%{word(node.name)}"
+                self.labels[node] = f"%{identifier(node.name)}"
                 names.add(node.name)
             else:
                 self.labels[node], numbered = f"%{numbered}", numbered + 1
-                self.named_apart |= {node} if node.name else set()
+                self.needs_name |= {node} if node.name else set()
 
     def _is_inline(self, node: Node) -> bool:
         """Whether a constant is written where it is used, with no statement of its own."""
@@ -149,18 +148,18 @@ class FunctionPrinter:
         for node in graph.inputs:
             parameters.append(self.labels[node] if node in seen else self._target(node, True))
             seen.add(node)
-        parameters += [self.speller.fields({k: v}) for k, v in graph.attributes.items()]
-        results = ", ".join(map(self.speller.type, graph.type.outputs))
+        parameters += [self.formatter.fields({k: v}) for k, v in graph.attributes.items()]
+        results = ", ".join(map(self.formatter.type, graph.type.outputs))
         results = results if len(graph.outputs) == 1 else f"({results})"
         extras = {"name": graph.name} if graph.name and label[1:].isdigit() else {}
-        ending = self.speller.annotation(extras if self.elide else {**extras, **graph.extras})
+        ending = self.formatter.annotation(extras if self.elide else {**extras, **graph.extras})
         listed = ", ".join(parameters)
         if len(parameters) > 1 and len(label + listed + results) > _LINE_WIDTH - 12:
             listed = "\n" + "".join(f"  {parameter},\n" for parameter in parameters)
         return f"def {label}({listed}) -> {results}{ending} {{"
 
     def statement(self, node: Node) -> str:
-        ending = self.speller.annotation(self._extras(node))
+        ending = self.formatter.annotation(self._extras(node))
         if isinstance(node, Const):
             return f"{self.labels[node]} = {self._constant(node)}{ending}"
         operands = list(node.operands)
@@ -190,13 +189,13 @@ class FunctionPrinter:
             agree = declared.fits(node.x.type) and declared.quantization == node.x.type.quantization
             if not agree and not self.elide:
                 extras["unchecked"] = True
-            items.append(text + self.speller.annotation(extras))
+            items.append(text + self.formatter.annotation(extras))
         return f"return {', '.join(items)}".rstrip()
 
     def _target(self, node: Node, annotated: bool) -> str:
         untyped = node.type.dtype is DType.NONE and not isinstance(node, Input | Out)
-        text = self.labels[node] + ("" if untyped else f": {self.speller.type(node.type)}")
-        return text + self.speller.annotation(self._extras(node) if annotated else {})
+        text = self.labels[node] + ("" if untyped else f": {self.formatter.type(node.type)}")
+        return text + self.formatter.annotation(self._extras(node) if annotated else {})
 
     def _operand(self, node: Node | None) -> str:
         if isinstance(node, Const) and node not in self.labels:
@@ -204,7 +203,7 @@ class FunctionPrinter:
         return "none" if node is None else self.labels[node]
 
     def _constant(self, node: Const) -> str:
-        return self.speller.constant(node, self.elements[node])
+        return self.formatter.constant(node, self.elements[node])
 
     def _option(self, value: Any) -> str:
         match value:
@@ -213,31 +212,32 @@ class FunctionPrinter:
             case IntEnum():
                 return value.name
             case float():
-                return self.speller.value(np.float32(value))
-            case bytes() if len(value) > spelling.MAX_INLINE_BYTES:
-                return self.speller.value(Blob(value))
+                return self.formatter.value(np.float32(value))
+            case bytes() if len(value) > formatting.MAX_INLINE_BYTES:
+                return self.formatter.value(Blob(value))
             case tuple():
                 return f"[{', '.join(map(self._option, value))}]"
-        return self.speller.value(value)
+        return self.formatter.value(value)
 
     def _extras(self, node: Node) -> dict[str, Any]:
-        """What the statement does not say, less what a writer would work out by itself."""
-        extras = {"name": node.name} if node in self.named_apart else {}
+        """The node's annotation: its extras, less those that the writer would derive anyway."""
+        extras = {"name": node.name} if node in self.needs_name else {}
         if self.elide:
             return {key: _shortened(name) for key, name in extras.items()}
         stored = dict(node.extras)
         if isinstance(node, Variable):
             stored.pop("is_variable", None)
-        if "version" in stored and self._version_goes_unsaid(node):
+        if "version" in stored and self._version_is_implied(node):
             del stored["version"]
-        if isinstance(node, Const) and self.elements[node] and self.printer.holders[node.data] > 1:
-            stored["buffer"] = self.speller.number(node.data)
+        uses = self.printer.blob_uses
+        if isinstance(node, Const) and self.elements[node] and uses[node.data] > 1:
+            stored["buffer"] = self.formatter.number(node.data)
         if node in self.unchecked:
             stored["unchecked"] = True
         return {**extras, **stored}
 
-    def _version_goes_unsaid(self, node: Node) -> bool:
-        """A version also marks an operator as read from a file, so that its gaps are left open."""
+    def _version_is_implied(self, node: Node) -> bool:
+        """Whether to omit the version, which also marks a loaded operator whose gaps must stay."""
         gaps = None in node.operands or any(result.type.shape is None for result in node.results)
         if gaps or "slots" in self.graph.extras or node in self.unchecked:
             return False
@@ -251,20 +251,20 @@ def _shortened(name: str) -> str:
     return name if len(name) <= 2 * MAX_LABEL else f"{name[:MAX_LABEL]}...{name[-MAX_LABEL // 2 :]}"
 
 
-def _contradicted(graph: Graph, order: list[Node]) -> set[Node]:
-    """The nodes whose types the parser would refuse, found as it would, on a copy."""
+def _ill_typed(graph: Graph, order: list[Node]) -> set[Node]:
+    """The nodes whose types the parser would refuse, found by running its checks on a copy."""
     copy = graph.copy()
-    twins = [node for node in copy.ordered() if not isinstance(node, Input)]
-    for twin in twins:
-        twin.content = None
+    clones = [node for node in copy.ordered() if not isinstance(node, Input)]
+    for clone in clones:
+        clone.content = None
     found = set()
-    for node, twin in zip((n for n in order if not isinstance(n, Input)), twins, strict=True):
+    for node, clone in zip((n for n in order if not isinstance(n, Input)), clones, strict=True):
         if isinstance(node, Const | Output | Out):
             continue
         try:
-            if isinstance(twin, Multiple) and len(twin.results) != twin.result_count:
+            if isinstance(clone, Multiple) and len(clone.results) != clone.result_count:
                 raise ShapeError("it has another number of results than its options say")
-            operators.settle(twin, [True] * len(twin.results))
+            operators.infer_results(clone, [True] * len(clone.results))
         except ShapeError:
             found.add(node)
     return found

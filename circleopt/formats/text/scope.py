@@ -1,4 +1,4 @@
-"""The nodes of a function or branch as it is read, and what its names stand for."""
+"""The nodes and variables of the function or branch that is being parsed."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 from circleopt.nodes import Const, Input, Node
 
 Label: TypeAlias = str | tuple[str]
-"""What follows a `%` or `@`: a name, or in a tuple the digits of one that names nothing."""
+"""What follows `%` or `@`. A numeric label, such as `%7`, names no tensor and is a 1-tuple."""
 
 
 class Scope:
-    """A branch reads its parent's values through inputs of its own, made as it needs them."""
+    """A branch captures its parent's values as inputs, each made on first use."""
 
     def __init__(self, name: str, parent: Scope | None = None) -> None:
         self.name, self.parent = name, parent
@@ -33,7 +33,7 @@ class Scope:
         if isinstance(outer, tuple):
             return tuple(map(self.capture, outer))
         if outer not in self.captured:
-            # A copy, not an input: inference and kernels want axes and sizes to be constant.
+            # Constants are copied, since inference and kernels need axes and sizes to be constant.
             self.captured[outer] = (
                 Const(outer.data, name=outer.name, type=outer.type)
                 if isinstance(outer, Const)
@@ -42,10 +42,10 @@ class Scope:
         return self.captured[outer]
 
     def visible(self) -> list[str]:
-        return [*map(spelled, self.values), *(self.parent.visible() if self.parent else ())]
+        return [*map(text_of, self.values), *(self.parent.visible() if self.parent else ())]
 
     def tensor_name(self, label: Label) -> str:
-        """A variable names its tensor; one that is bound again names it apart."""
+        """The variable's name, with `~2`, `~3` and so on appended each time it is rebound."""
         name = name_in(label)
         self._bindings[name] += 1
         return name and (name if self._bindings[name] == 1 else f"{name}~{self._bindings[name]}")
@@ -55,5 +55,5 @@ def name_in(label: Label) -> str:
     return label if isinstance(label, str) else ""
 
 
-def spelled(label: Label) -> str:
+def text_of(label: Label) -> str:
     return label if isinstance(label, str) else label[0]

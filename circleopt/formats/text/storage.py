@@ -1,6 +1,6 @@
 """What annotations may hold, so that a writer never meets a value that it cannot store.
 
-A kind is a class, a test, `[kind]` for a list of such, `(kind, ...)` for a choice, or a dict
+A kind is a class, a predicate, `[kind]` for a list of such, `(kind, ...)` for a choice, or a dict
 for a record with those keys. Keys that are not listed here are carried along unchecked.
 """
 
@@ -29,8 +29,8 @@ def conforms(value: Any, kind: Any) -> bool:
     return bool(kind(value))
 
 
-def parts(value: Any) -> Iterator[Any]:
-    """A value, and all that it holds."""
+def walk(value: Any) -> Iterator[Any]:
+    """A value, and every value nested in it."""
     stack = [value]
     while stack:
         yield (value := stack.pop())
@@ -40,16 +40,16 @@ def parts(value: Any) -> Iterator[Any]:
             stack += value
 
 
-def weight(value: Any) -> int:
+def estimated_bytes(value: Any) -> int:
     """About the bytes that a copy of `value` takes."""
-    return sum(len(part) if isinstance(part, str | bytes) else 32 for part in parts(value))
+    return sum(len(part) if isinstance(part, str | bytes) else 32 for part in walk(value))
 
 
 def anything(value: Any) -> bool:
     return True
 
 
-def whole(value: Any) -> bool:
+def is_i64(value: Any) -> bool:
     return isinstance(value, int) and -(1 << 63) <= value < 1 << 63
 
 
@@ -80,32 +80,32 @@ def _is_field(value: Any, field: Field, schema: Dialect) -> bool:
         if field.kind == "union" or field.kind in schema.tables:
             return _is_record(item, field.enum or field.kind, schema)
         if field.enum or field.kind not in STRUCT_CODES:
-            return isinstance(item, str) or (field.enum is not None and whole(item))
-        return whole(item) or (isinstance(item, float) and field.kind[0] == "f")
+            return isinstance(item, str) or (field.enum is not None and is_i64(item))
+        return is_i64(item) or (isinstance(item, float) and field.kind[0] == "f")
 
     if field.name in ("scales", "zero_points"):
         return conforms(value, (StoredTensor, None))
     return conforms(value, ([is_item], bytes) if field.vector else is_item)
 
 
-_NUMBER = (whole, float)
-_SIZES = ([whole], None)
+_NUMBER = (is_i64, float)
+_SIZES = ([is_i64], None)
 
 NODE: dict[str, Any] = {
     **dict.fromkeys(("unchecked", "unnamed", "has_rank", "quantization_table"), bool),
     **dict.fromkeys(("offset", "is_variable", "large_custom_options"), bool),
-    **dict.fromkeys(("buffer", "version", "operand_count", "operator_slot", "tensor_slot"), whole),
-    **dict.fromkeys(("debug_metadata_index", "custom_options_format"), whole),
-    "quantized_dimension": whole,
+    **dict.fromkeys(("buffer", "version", "operand_count", "operator_slot", "tensor_slot"), is_i64),
+    **dict.fromkeys(("debug_metadata_index", "custom_options_format"), is_i64),
+    "quantized_dimension": is_i64,
     "name": str,
     "min": [_NUMBER],
     "max": [_NUMBER],
-    "zero_point": [whole],
+    "zero_point": [is_i64],
     "stored_shape": {"shape": _SIZES, "shape_signature": _SIZES},
     "data": Blob,
     "bytecode": Blob,
     "custom_options": bytes,
-    "compression_type": (str, whole),
+    "compression_type": (str, is_i64),
     "mutating_variable_inputs": [bool],
     "intermediates": [StoredTensor],
     "options": ({}, _table("BuiltinOptions", "BuiltinOptions2")),
@@ -113,28 +113,27 @@ NODE: dict[str, Any] = {
     "variant_tensors": [_table("VariantSubType")],
     "external": lambda value: (
         isinstance(value, dict)
-        and conforms(value.get("id"), whole)
+        and conforms(value.get("id"), is_i64)
         and conforms(value.get("group"), str)
         and _table("ExternalBuffer")({**value, "group": 0})
     ),
 }
 GRAPH: dict[str, Any] = {
     "name": str,
-    "misplaced": [whole],
-    "data_format": (whole, str),
-    "debug_metadata_index": whole,
-    "slots": lambda value: conforms(value, [whole]) and len(value) == 2 and max(value) < 1 << 24,
+    "data_format": (is_i64, str),
+    "debug_metadata_index": is_i64,
+    "slots": lambda value: conforms(value, [is_i64]) and len(value) == 2 and max(value) < 1 << 24,
 }
 MODULE: dict[str, Any] = {
     "habits": [str],
-    "version": whole,
+    "version": is_i64,
     "metadata_buffer": [(str, Blob)],
     "bytecode": Blob,
     "pinned_buffers": [Blob],
 }
 QUANTIZATION: dict[str, Any] = {
     "scale": (_NUMBER, [_NUMBER]),
-    "zero_point": (whole, [whole]),
-    "axis": whole,
+    "zero_point": (is_i64, [is_i64]),
+    "axis": is_i64,
     "details": _table("QuantizationDetails"),
 }

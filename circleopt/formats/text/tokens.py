@@ -10,9 +10,9 @@ from circleopt.errors import ModelError, printable
 
 MAX_DEPTH = 64  # of brackets and branches; the parser recurses on those and on nothing else
 
-# What a text may ask for beyond what it spells out: splats, results, reused table entries.
-ALLOWANCE = 256 << 20
-ALLOWANCE_PER_CHARACTER = 256
+# The memory budget for what a short text can expand to: splats, results, reused table entries.
+BUDGET = 256 << 20
+BUDGET_PER_CHARACTER = 256
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 _TOKEN = re.compile(
@@ -46,7 +46,7 @@ class ParseError(ModelError):
 
 
 class Tokens:
-    """The tokens of a text, and a place among them. A token is known by its index."""
+    """The tokens of a text, and a cursor over them. A token is identified by its index."""
 
     def __init__(self, source: str, origin: str) -> None:
         self.source = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -55,9 +55,9 @@ class Tokens:
         self.texts: list[str] = []
         self.starts: list[int] = []
         self.at = self.depth = 0
-        self.allowance = ALLOWANCE + ALLOWANCE_PER_CHARACTER * len(source)
-        # Kept for later, since a newer version's text should be refused for being newer.
-        self.fault = self._split()
+        self.budget = BUDGET + BUDGET_PER_CHARACTER * len(source)
+        # A lexical error is raised only after the version check, whose message is more useful.
+        self.lexical_error = self._tokenize()
         for _ in range(6):  # so that looking ahead needs no check
             self._append("end", "", len(self.source.rstrip()))
 
@@ -66,7 +66,7 @@ class Tokens:
         self.texts.append(text)
         self.starts.append(start)
 
-    def _split(self) -> ParseError | None:
+    def _tokenize(self) -> ParseError | None:
         source, position = self.source, 0
         if not source.isascii() and (undecoded := re.search("[\ud800-\udfff]", source)):
             return self._error_at(undecoded.start(), "this is not UTF-8; save the file as UTF-8")
@@ -110,7 +110,7 @@ class Tokens:
             raise self.expected(f"'{text}'")
 
     def items(self, closing: str) -> Iterator[None]:
-        """Stop at each item of a comma-separated list, whose opening bracket is taken."""
+        """Yield once per item of a comma-separated list, after its opening bracket."""
         self.enter()
         while not self.accept(closing):
             yield
@@ -136,10 +136,10 @@ class Tokens:
     def starts_line(self) -> bool:
         return self.source.find("\n", self.starts[self.at - 1], self.starts[self.at]) >= 0
 
-    def spend(self, size: int, token: int) -> None:
-        self.allowance -= max(size, 0)
-        if self.allowance < 0:
-            limit = f"{ALLOWANCE >> 20} MiB"
+    def charge(self, size: int, token: int) -> None:
+        self.budget -= max(size, 0)
+        if self.budget < 0:
+            limit = f"{BUDGET >> 20} MiB"
             raise self.error(f"the text asks for over {limit} that it does not spell out", token)
 
     def unquoted(self, token: int) -> str:

@@ -1,4 +1,4 @@
-"""The small pictures of the page."""
+"""The page's charts."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from circleopt.report.html.markup import Markup, tag
 from circleopt.report.inspection import byte_text
 
 Item = TypeVar("Item")
-MOST_STEPS = 1000
+MAX_STEPS = 1000
 
 
 def _buckets(items: Sequence[Item]) -> list[Sequence[Item]]:
-    size = -(-len(items) // MOST_STEPS) or 1
+    size = -(-len(items) // MAX_STEPS) or 1
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
@@ -49,7 +49,7 @@ def ribbon(marks: Sequence[str], longest: int) -> Markup:
 
 
 def memory_chart(before: Sequence[int], after: Sequence[int]) -> Markup:
-    """Two schedules over one width, as steps."""
+    """Memory use before and after, as two step curves of the same width."""
     top = max([*before, *after, 1])
     curves = []
     for side, sizes in (("before", before), ("after", after)):

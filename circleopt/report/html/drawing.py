@@ -14,8 +14,8 @@ from circleopt.report.html.history import Fate
 from circleopt.report.html.layers import BOX_COLUMNS, Placement, place
 from circleopt.report.html.markup import Markup, left_out, lines, note, shortened, tag
 
-MOST_BOXES = 2000  # on each side
-MOST_EDGES_PER_BOX = 64
+MAX_BOXES = 2000  # on each side
+MAX_EDGES_PER_BOX = 64
 
 COLUMN, LAYER, HEIGHT, EDGE = 8, 46, 30, 10
 WIDTH = (BOX_COLUMNS - 1) * COLUMN
@@ -38,12 +38,12 @@ class Drawing:
         self.fates = fates
         self.origins: dict[Node | None, list[Node]] = {}
         for old, fate in fates.items():
-            self.origins.setdefault(fate.heir, []).append(old)
+            self.origins.setdefault(fate.replacement, []).append(old)
         self._boxes = {graph: _boxes(graph) for graph in (*before.graphs, *after.graphs)}
         self._ids: dict[Node | None, str] = {}
         for side, module in (("b", before), ("a", after)):
             boxes = (node for graph in module.graphs for node in self._boxes[graph])
-            self._ids.update((n, f"{side}{i}") for i, n in enumerate(islice(boxes, MOST_BOXES)))
+            self._ids.update((n, f"{side}{i}") for i, n in enumerate(islice(boxes, MAX_BOXES)))
 
     def mark(self, node: Node) -> str:
         if not node.code:
@@ -61,12 +61,12 @@ class Drawing:
             if drawn := [node for node in self._boxes[graph] if node in self._ids]:
                 yield note(f"Subgraph {index}: {graph.name}") if module.graphs[1:] else None
                 yield self._graph(drawn)
-        yield left_out(sum(len(self._boxes[g]) for g in module.graphs) - MOST_BOXES, "boxes")
+        yield left_out(sum(len(self._boxes[g]) for g in module.graphs) - MAX_BOXES, "boxes")
 
     def _graph(self, nodes: Sequence[Node]) -> Markup:
         index = {result: i for i, node in enumerate(nodes) for result in node.results}
         sources = [
-            list(dict.fromkeys(index[x] for x in node.operands if x in index))[:MOST_EDGES_PER_BOX]
+            list(dict.fromkeys(index[x] for x in node.operands if x in index))[:MAX_EDGES_PER_BOX]
             for node in nodes
         ]
         placed = place(sources)
@@ -82,14 +82,14 @@ class Drawing:
 
     def _box(self, node: Node, x: int, y: int) -> Markup:
         fate, origins = self.fates.get(node), self.origins.get(node, [])
-        story = None
+        summary = None
         if fate and fate.outcome != "kept":
-            into = f" into {kind(fate.heir)}" if fate.heir else ""
-            story = fate.outcome + into + (f" by {fate.by}" if fate.by else "")
+            into = f" into {kind(fate.replacement)}" if fate.replacement else ""
+            summary = fate.outcome + into + (f" by {fate.by}" if fate.by else "")
         elif self.mark(node) == "fused":
-            story = "made of " + ", ".join(map(kind, origins[:20])) + ", …" * (len(origins) > 20)
+            summary = "made of " + ", ".join(map(kind, origins[:20])) + ", …" * (len(origins) > 20)
         types = [str(result.type) for result in node.results[:8]]
-        tooltip = lines([f"{kind(node)} {shortened(tensor_name(node), 200)}", *types, story])
+        tooltip = lines([f"{kind(node)} {shortened(tensor_name(node), 200)}", *types, summary])
         shape = next((result.type.shape for result in node.results), None)
         detail = "\N{MULTIPLICATION SIGN}".join(str("?" if s is None else s) for s in shape or ())
         return tag(
@@ -100,7 +100,7 @@ class Drawing:
             _label(detail, _DETAIL_LETTERS, x + WIDTH // 2, y + 25),
             id=self._ids[node],
             class_=self.mark(node),
-            href=self.link(fate.heir if fate else next(iter(origins), None)),
+            href=self.link(fate.replacement if fate else next(iter(origins), None)),
         )
 
 
@@ -119,7 +119,7 @@ def _title(node: Node) -> str:
 
 
 def _boxes(graph: Graph) -> list[Node]:
-    """Inputs, operators and outputs, but for the operators that only prepare a weight."""
+    """The inputs, operators and outputs to draw: all but operators on constants alone."""
     constant: set[Node | None] = {None}
     boxes: list[Node] = []
     for node in graph.ordered():
@@ -143,7 +143,7 @@ def _edges(sources: Sequence[Sequence[int]], placed: Placement) -> Iterator[str]
         return _corner(placed, box)[0] + WIDTH // 2
 
     def bend(start: int, end: int, layer: int) -> str:
-        """Across the gap above `layer`."""
+        """A curve across the gap above `layer`."""
         across = f"c0 {gap} {end - start} 0 {end - start} {gap}" if end != start else f"v{gap}"
         return f"M{start} {layer * LAYER - gap}{across}"
 

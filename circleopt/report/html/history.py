@@ -20,7 +20,7 @@ class Fate(NamedTuple):
     outcome: Outcome
     by: str | None = None
     """The pass that fused or removed the operator."""
-    heir: Node | None = None
+    replacement: Node | None = None
     """The operator that does its work now."""
 
 
@@ -34,7 +34,7 @@ class History(PhaseListener):
         self.before, self.after = module.copy(), module
         self._originals = dict(zip(_operators(self.before), _operators(module), strict=True))
         self._alive = set(self._originals.values())
-        self._ends: dict[Node, Fate] = {}  # of each operator that is gone, also a short-lived one
+        self._ends: dict[Node, Fate] = {}  # of every erased operator, temporary ones too
         self.passes: dict[str, Pass] = {}
         self._journal: list[Node] = []
         self._listening = ExitStack()
@@ -53,35 +53,35 @@ class History(PhaseListener):
         made = [each for each in touched if each.graph is not None and each not in self._alive]
         self._alive.difference_update(gone)
         self._alive.update(made)
-        # A rewrite is one small change, so its operators are related wherever they stand.
-        heirs = _paired(gone, made, lambda each: (each.code, None if node else each.position))
-        takers = [each for each in made if not isinstance(each, Transpose | View)]
-        at = {each.position: each for each in takers}
+        # Within one rewrite, pair operators by code; after a whole-graph pass, by position too.
+        replacements = _paired(gone, made, lambda n: (n.code, None if node else n.position))
+        fusing = [each for each in made if not isinstance(each, Transpose | View)]
+        at = {each.position: each for each in fusing}
         for each in gone:
-            taker = takers[-1] if node and takers else at.get(each.position)
-            if each in heirs:
-                self._ends[each] = Fate("kept", None, heirs[each])
-            elif taker and not isinstance(each, Transpose | View):
-                self._ends[each] = Fate("fused", current.name, taker)
+            fused_into = fusing[-1] if node and fusing else at.get(each.position)
+            if each in replacements:
+                self._ends[each] = Fate("kept", None, replacements[each])
+            elif fused_into and not isinstance(each, Transpose | View):
+                self._ends[each] = Fate("fused", current.name, fused_into)
             else:
                 self._ends[each] = Fate("removed", current.name)
 
     def fates(self) -> dict[Node, Fate]:
-        """The fate of each operator of `before`; heirs are operators of `after`."""
+        """The fate of each operator of `before`; replacements are operators of `after`."""
         present = dict.fromkeys(_operators(self.after))
         final: dict[Node | None, Fate] = {node: Fate("kept", None, node) for node in present}
-        # Whatever was moved without our hearing of it has kept its name.
+        # Operators that were moved outside any pass are found again by their names.
         lost = [node for node in self._alive if node not in present]
-        unheard = [node for node in present if node not in self._alive]
+        untracked = [node for node in present if node not in self._alive]
         lost.sort(key=lambda node: node.position)
-        for node, heir in _paired(lost, unheard, _signature).items():
-            final[node] = final[heir]
+        for node, replacement in _paired(lost, untracked, _signature).items():
+            final[node] = final[replacement]
         for node, end in reversed(self._ends.items()):
-            later = final.get(end.heir, Fate("removed"))
-            if end.outcome == "kept" or (end.outcome == "fused" and later.heir is None):
+            later = final.get(end.replacement, Fate("removed"))
+            if end.outcome == "kept" or (end.outcome == "fused" and later.replacement is None):
                 final[node] = later
             else:
-                final[node] = end._replace(heir=later.heir)
+                final[node] = end._replace(replacement=later.replacement)
         return {old: final.get(node, Fate("removed")) for old, node in self._originals.items()}
 
 

@@ -1,4 +1,4 @@
-"""Writing HTML so that every string is text, unless it was made here."""
+"""Writing HTML. Every string is escaped unless it is `Markup`."""
 
 from __future__ import annotations
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from circleopt.report.fit import Fit
     from circleopt.verification.verdict import Verdict
 
-MOST_TRANSPOSES = 200
-MOST_NAMED = 4
+MAX_TRANSPOSES = 200
+MAX_NAMED = 4
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
@@ -162,8 +162,8 @@ def _named(node: Node, drawing: Drawing) -> Markup:
 
 
 def _listed(nodes: Sequence[Node], drawing: Drawing) -> list[Markup]:
-    rows = [tag("div", _named(node, drawing)) for node in nodes[:MOST_NAMED]]
-    return rows + [tag("div", f"and {len(nodes) - MOST_NAMED} more")] * (len(nodes) > MOST_NAMED)
+    rows = [tag("div", _named(node, drawing)) for node in nodes[:MAX_NAMED]]
+    return rows + [tag("div", f"and {len(nodes) - MAX_NAMED} more")] * (len(nodes) > MAX_NAMED)
 
 
 def _transposes(module: Module, drawing: Drawing) -> Iterator[Content]:
@@ -173,14 +173,14 @@ def _transposes(module: Module, drawing: Drawing) -> Iterator[Content]:
         return
     found.sort(key=transposed_bytes, reverse=True)
     rows = []
-    for node in found[:MOST_TRANSPOSES]:
+    for node in found[:MAX_TRANSPOSES]:
         perm = node.perm.ints if isinstance(node.perm, Const) else None
         order = f"by {list(perm)}" if perm is not None else "by a computed perm"
         what = [_named(node, drawing), note(f"{node.x.type.with_dtype(node.type.dtype)} {order}")]
         above, below = (_listed(nodes, drawing) for nodes in forcing_ops(node))
         rows.append([what, byte_text(transposed_bytes(node)), above, below])
     yield table(["Transpose", "#Copies", "Order fixed above by", "Order fixed below by"], rows)
-    yield left_out(len(found) - MOST_TRANSPOSES, "Transposes, none of them larger,")
+    yield left_out(len(found) - MAX_TRANSPOSES, "Transposes, none of them larger,")
 
 
 def _verification(verdict: Verdict) -> Iterator[Content]:

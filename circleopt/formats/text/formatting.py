@@ -1,4 +1,4 @@
-"""Writing what needs no scope: values, types, constants and the meta table."""
+"""Values, types, constants and the meta table as text."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from circleopt.types.tensor import shape_text
 
 MAX_INLINE = 16  # elements of a constant or a list
 MAX_INLINE_BYTES = 256
-_MAX_SPLAT_BYTES = 2048  # what the parser allows for the few characters that a splat takes
+_MAX_SPLAT_BYTES = 2048  # larger splats could exceed the parser's memory budget
 _LINE_BYTES = 72
 _BLOCK_BYTES = _LINE_BYTES << 14
 _ESCAPED = {char: f"\\{letter}" for letter, char in ESCAPES.items() if letter != "'"}
@@ -42,17 +42,17 @@ def _escaped(char: str) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def word(name: str) -> str:
-    """A name, in quotes unless it can do without."""
+def identifier(name: str) -> str:
+    """A name, quoted unless it is a plain identifier."""
     return name if re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name) else quoted(name)
 
 
-class Speller:
-    """Spells values. What is long goes into the table, or with `elide` is left out."""
+class ValueFormatter:
+    """Formats values. Long ones go into the meta table, or with `elide` are left out."""
 
     def __init__(self, elide: bool) -> None:
         self.elide = elide
-        self._numbers: dict[int, tuple[int, object]] = {}  # by id, with the object to keep it so
+        self._numbers: dict[int, tuple[int, object]] = {}  # by id; holding the object pins its id
         self._entries: dict[int, Blob | str] = {}
 
     def number(self, subject: object) -> int:
@@ -100,7 +100,7 @@ class Speller:
         raise UsageError(f"the text form cannot hold {value!r:.60}")
 
     def fields(self, record: Mapping[str, Any], hoist: bool = True) -> str:
-        return ", ".join(f"{word(str(k))}={self.value(v, hoist)}" for k, v in record.items())
+        return ", ".join(f"{identifier(str(k))}={self.value(v, hoist)}" for k, v in record.items())
 
     def annotation(self, record: Mapping[str, Any]) -> str:
         return f" #[{self.fields(record)}]" if record else ""
@@ -152,7 +152,7 @@ def single_precision(values: Iterable[float]) -> list[np.float32]:
 
 
 def elements(node: Const) -> str | None:
-    """`{1, 2, 3}`, for a constant that is small and that this gives back to the bit."""
+    """`{1, 2, 3}` for a small constant, if parsing that gives the same bytes; else None."""
     dtype, count = node.type.dtype, math.prod(node.shape)
     if not dtype.has_arrays or node.data.size > _MAX_SPLAT_BYTES or count > 8 * _MAX_SPLAT_BYTES:
         return None
@@ -177,7 +177,7 @@ def elements(node: Const) -> str | None:
 
 
 def _as_read(value: Any) -> Any:
-    """A literal gives a NaN its sign, but no payload."""
+    """The value as the parser would read it back: a NaN keeps its sign but loses its payload."""
     if isinstance(value, complex):
         return _as_read(value.real), _as_read(value.imag)
     return math.copysign(math.nan, value) if value != value else value

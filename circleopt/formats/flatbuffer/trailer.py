@@ -1,4 +1,4 @@
-"""What lies behind the tables and is found by its position in the file."""
+"""Data after the tables, addressed by file offset: the ZIP archive and compiled NPU code."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def read_archive(data: memoryview, model_end: int, expected: bool) -> Blob | Non
     return Blob(_shifted(data[start : end - found + last], -first))
 
 
-def placed_archive(archive: Blob, position: int) -> bytes:
+def relocated_archive(archive: Blob, position: int) -> bytes:
     """A ZIP whose offsets count from the start of the model's file, as its readers expect."""
     return _shifted(archive.view(), position)
 
 
 def _entries(data: memoryview | bytearray, end: int) -> list[tuple[int, int]]:
-    """Where each directory entry keeps its member's offset, and that offset."""
+    """For each directory entry, the position and the value of its member's offset field."""
     _, count, size, _, _ = _DIRECTORY_END.unpack_from(data, end)
     position, entries = end - size, []
     for _ in range(count):
@@ -93,7 +93,7 @@ def read_dispatch_bytecode(
         raise ModelError("the options of a DISPATCH_OP are corrupt") from None
 
 
-def placed_dispatch_options(options: bytes, position: int) -> bytes:
+def relocated_dispatch_options(options: bytes, position: int) -> bytes:
     from flatbuffers import flexbuffers
 
     moved = bytearray(options)
@@ -110,7 +110,7 @@ def read_listed_bytecode(metadata: Sequence[Metadata], data: memoryview) -> Blob
     return None
 
 
-def placed_listing(listing: Blob, position: int) -> Blob:
+def relocated_listing(listing: Blob, position: int) -> Blob:
     match = _LISTED_BYTECODE.fullmatch(listing.view())
     if match is None:
         return listing

@@ -90,7 +90,7 @@ _HISTORY = """
 
 
 def raised(entry: Metadata, operators: Iterable[tuple[str, int]]) -> Metadata:
-    """The entry, naming a later release if one of these operators and versions needs that."""
+    """The entry, raised to a later release if any of these operators and versions needs one."""
     later = releases_after(entry)
     needs = [(later[operator], operator) for operator in operators if operator in later]
     if not needs:

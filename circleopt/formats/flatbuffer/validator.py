@@ -1,6 +1,6 @@
-"""The faults that keep decoded records from becoming a graph.
+"""Finding the faults that keep decoded records from becoming a graph.
 
-Each is mended as it is found, by cutting out what has it, so that `check` can go on to the rest.
+A faulty record is removed or replaced by a placeholder, so that `check` can go on to the rest.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ from collections.abc import Iterator, Sequence, Sized
 from graphlib import CycleError, TopologicalSorter
 
 from circleopt.errors import ModelError, Problem
-from circleopt.formats.flatbuffer.dialect import USUAL_VERSIONS, Dialect, Record
+from circleopt.formats.flatbuffer.dialect import DEFAULT_VERSIONS, Dialect, Record
 from circleopt.nodes import Multiple, Node, Opaque
 from circleopt.nodes.base import OPERATORS
 from circleopt.types import DType, Type
 from circleopt.types.limits import MAX_RANK, MAX_TENSOR_BYTES
 
-_MOST_CYCLES = 10  # each takes a search; what is left of them shows as a wrong order
-_NO_OPERATOR = {"builtin_code": 1 << 30}
+_MAX_CYCLES = 10  # each needs a search; further cycles are reported as a wrong order
+_PLACEHOLDER_OPCODE = {"builtin_code": 1 << 30}
 
 
 def builtin_code(opcode: Record, dialect: Dialect) -> int:
@@ -47,7 +47,7 @@ def is_plain(tensor: Record) -> bool:
     )
 
 
-class Audit:
+class Validator:
     """Unless `strict`, operators out of order are a warning: the reader sorts them."""
 
     def __init__(self, model: Record, dialect: Dialect, file_size: int, strict: bool) -> None:
@@ -57,7 +57,7 @@ class Audit:
         self._graphs = model.get("subgraphs", ())
         codes = model.get("operator_codes", ())
         self._classes = [operator_class(code, dialect) for code in codes]
-        self._stand_in_codes = (*codes, _NO_OPERATOR)
+        self._padded_codes = (*codes, _PLACEHOLDER_OPCODE)
         self._external = {entry.get("id", 0) for entry in model.get("external_buffers", ())}
         self._compressed = any(
             entry.get("name") == "COMPRESSION_METADATA" for entry in model.get("metadata", ())
@@ -72,14 +72,14 @@ class Audit:
         for reason in self._model_faults():
             yield Problem((reason,))
         if self._strict:
-            yield from (Problem((reason,), warning=True) for reason in self._model_oddities())
+            yield from (Problem((reason,), warning=True) for reason in self._model_warnings())
         for number, graph in enumerate(self._graphs):
             tensors = graph.get("tensors", ())
             for index, tensor in enumerate(tensors):
                 if reasons := self._tensor_faults(tensor, len(tensors)):
                     name = tensor.get("name") or f"#{index}"
                     yield Problem(tuple(reasons), number, name=name)
-                    _mend_tensor(tensor)
+                    _repair_tensor(tensor)
                 elif self._strict and (reasons := self._tensor_contradictions(tensor)):
                     yield Problem(tuple(reasons), number, name=tensor.get("name") or f"#{index}")
             for side in ("inputs", "outputs"):
@@ -87,13 +87,13 @@ class Audit:
                     yield Problem(tuple(reasons), number)
                     graph[side] = tuple(i for i in graph[side] if 0 <= i < len(tensors))
             yield from self._operator_problems(graph, number)
-        sound = []
+        valid = []
         for signature in self._model.get("signature_defs", ()):
             if faults := tuple(self._signature_faults(signature)):
                 yield Problem(faults)
             else:
-                sound.append(signature)
-        self._model["signature_defs"] = sound
+                valid.append(signature)
+        self._model["signature_defs"] = valid
 
     def _within_file(self, what: str, offset: int, size: int) -> None:
         if offset > 1 and offset + size > self._file_size:
@@ -117,10 +117,10 @@ class Audit:
             if re.search(r"^([a-zA-Z]:|[/\\])|(^|[/\\])\.\.([/\\]|$)", path):
                 yield f"the external data {path!r} lies outside the model's folder"
 
-    def _model_oddities(self) -> Iterator[str]:
+    def _model_warnings(self) -> Iterator[str]:
         model, dialect = self._model, self._dialect
         if dialect.format == "tflite" and (version := model.get("version", 0)) != (
-            usual := USUAL_VERSIONS["tflite"]
+            usual := DEFAULT_VERSIONS["tflite"]
         ):
             yield f"its schema version is {version}, and LiteRT reads only {usual}"
         if self._buffers and self._buffers[0].get("data"):
@@ -173,7 +173,7 @@ class Audit:
         return faults
 
     def _tensor_contradictions(self, tensor: Record) -> list[str]:
-        """What the reader gets past, by going with the shape."""
+        """Inconsistent shape fields, which the reader tolerates by trusting `shape`."""
         shape, signature = tensor.get("shape", ()), tensor.get("shape_signature")
         if min(shape, default=0) < -1:
             return [f"its shape {list(shape)} has a negative size"]
@@ -188,18 +188,18 @@ class Audit:
         tensors, operators = graph.get("tensors", ()), graph.get("operators", ())
         writers: dict[int, int] = dict.fromkeys(graph.get("inputs", ()), -1)
 
-        def placed(index: int, *reasons: str, mend: bool = True) -> Problem:
+        def problem_at(index: int, *reasons: str, repair: bool = True) -> Problem:
             operator = operators[index]
             code, outputs = operator.get("opcode_index", 0), operator.get("outputs", ())
             results = [i for i in outputs if 0 <= i < len(tensors)]
             op = self._classes[code].code if code < len(self._classes) else None
             name = tensors[results[0]].get("name") if results else None
-            if mend:
+            if repair:
                 own = tuple(i for i in dict.fromkeys(results) if writers[i] == index)
                 operator.clear()
                 operator.update(opcode_index=len(self._classes), outputs=own)
-                self._model["operator_codes"] = self._stand_in_codes
-            return Problem(reasons, number, index, op, name, warning=not mend)
+                self._model["operator_codes"] = self._padded_codes
+            return Problem(reasons, number, index, op, name, warning=not repair)
 
         read: set[int] = set()
         in_order = True
@@ -212,25 +212,25 @@ class Audit:
                 writers.setdefault(result, index)
                 in_order &= result not in read
             if reasons:
-                yield placed(index, *reasons[:10])
+                yield problem_at(index, *reasons[:10])
         if in_order:
             return
         sources = {
             index: [w for i in operator.get("inputs", ()) if (w := writers.get(i, -1)) >= 0]
             for index, operator in enumerate(operators)
         }
-        for _ in range(_MOST_CYCLES):
+        for _ in range(_MAX_CYCLES):
             try:
                 TopologicalSorter(sources).prepare()
                 break
             except CycleError as error:
                 cycle = sorted(set(error.args[1]))
                 sources[cycle[0]] = []
-                yield placed(cycle[0], f"it is in a cycle, of operators {cycle[:10]}")
+                yield problem_at(cycle[0], f"it is in a cycle, of operators {cycle[:10]}")
         for index, needs in sources.items():
             if (last := max(needs, default=-1)) >= index:
                 reason = f"it is out of order: it reads the result of operator {last}"
-                yield placed(index, reason, mend=self._strict)
+                yield problem_at(index, reason, repair=self._strict)
 
     def _operator_faults(self, operator: Record, tensors: tuple[Record, ...]) -> list[str]:
         inputs, outputs = operator.get("inputs", ()), operator.get("outputs", ())
@@ -263,8 +263,8 @@ class Audit:
         return faults
 
 
-def _mend_tensor(tensor: Record) -> None:
-    """A variable needs neither content nor a source."""
+def _repair_tensor(tensor: Record) -> None:
+    """Turn a faulty tensor into a variable, which needs neither data nor a producer."""
     shape = tensor.pop("shape", ())
     for key in ("buffer", "external_buffer", "sparsity", "shape_signature", "has_rank"):
         tensor.pop(key, None)
