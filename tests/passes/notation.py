@@ -249,16 +249,17 @@ def _nested(array):
 def _declarations(node):
     """The least that each result must declare: nothing, a dtype and quantization, or its type."""
     actual = [result.type for result in node.results]
-    for declared in ([Type(DType.NONE)] * len(actual), [t.with_shape(None) for t in actual]):
-        twin = type(node).from_operands(node.operands, **node.options, type=Type(DType.NONE))
-        if isinstance(twin, Multiple) and len(twin.results) != len(actual):
+    choices = [[Type(DType.NONE)] * len(actual), [t.with_shape(None) for t in actual]]
+    for declared in choices[isinstance(node, op.Cast) :]:  # a Cast reads better with its dtype
+        clone = type(node).from_operands(node.operands, **node.options, type=Type(DType.NONE))
+        if isinstance(clone, Multiple) and len(clone.results) != len(actual):
             break
-        for result, each in zip(twin.results, declared, strict=True):
+        for result, each in zip(clone.results, declared, strict=True):
             vars(result)["type"] = each
         try:
-            operators.infer_results(twin, [False] * len(actual))
+            operators.infer_results(clone, [False] * len(actual))
         except ShapeError:
             continue
-        if [result.type for result in twin.results] == actual:
+        if [result.type for result in clone.results] == actual:
             return ["" if t.dtype is DType.NONE else _type(t).replace("[*]", "") for t in declared]
     return list(map(_type, actual))
