@@ -3,42 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from circleopt.version import __version__
 
 if TYPE_CHECKING:
-    from circleopt import edit as edit
-    from circleopt import nodes as nodes
-    from circleopt import passes as passes
-    from circleopt import targets as targets
-    from circleopt.driver.check import check as check
-    from circleopt.driver.optimize import optimize as optimize
-    from circleopt.edit import rename_axis as rename_axis
-    from circleopt.errors import CircleOptError as CircleOptError
-    from circleopt.errors import CircleOptWarning as CircleOptWarning
-    from circleopt.files import convert as convert
-    from circleopt.files import load as load
-    from circleopt.files import save as save
-    from circleopt.formats.text import parse as parse
-    from circleopt.formats.text import to_text as to_text
-    from circleopt.graph import Graph as Graph
-    from circleopt.module import Module as Module
-    from circleopt.module import Signature as Signature
-    from circleopt.passes.registry import list_passes as list_passes
-    from circleopt.report.diff import diff as diff
-    from circleopt.report.inspection import inspect as inspect
-    from circleopt.rewriting.passes import rewrite as rewrite
-    from circleopt.rewriting.runner import PhaseListener as PhaseListener
-    from circleopt.rewriting.runner import PhaseRunner as PhaseRunner
-    from circleopt.rewriting.runner import PhaseStrategy as PhaseStrategy
-    from circleopt.targets import Target as Target
-    from circleopt.types import DType as DType
-    from circleopt.types import Quantization as Quantization
-    from circleopt.types import Type as Type
-    from circleopt.validate.equality import assert_structural_equal as assert_structural_equal
-    from circleopt.validate.equality import structural_equal as structural_equal
-    from circleopt.verification.bench import bench as bench
-    from circleopt.verification.reference import verify as verify
-    from circleopt.verification.verdict import VerificationError as VerificationError
+    from circleopt import edit, nodes, passes, targets
+    from circleopt.driver.check import check
+    from circleopt.driver.optimize import optimize
+    from circleopt.edit import rename_axis
+    from circleopt.errors import CircleOptError, CircleOptWarning
+    from circleopt.files import convert, load, save
+    from circleopt.formats.text import parse, to_text
+    from circleopt.graph import Graph
+    from circleopt.module import Module, Signature
+    from circleopt.passes.registry import list_passes
+    from circleopt.report.diff import diff
+    from circleopt.report.inspection import inspect
+    from circleopt.rewriting.passes import rewrite
+    from circleopt.rewriting.runner import PhaseListener, PhaseRunner, PhaseStrategy
+    from circleopt.targets import Target
+    from circleopt.types import DType, Quantization, Type
+    from circleopt.validate.equality import assert_structural_equal, structural_equal
+    from circleopt.verification.bench import bench
+    from circleopt.verification.reference import verify
+    from circleopt.verification.verdict import VerificationError
+
+__all__ = [
+    "CircleOptError", "CircleOptWarning", "DType", "Graph", "Module", "PhaseListener",
+    "PhaseRunner", "PhaseStrategy", "Quantization", "Signature", "Target", "Type",
+    "VerificationError", "__version__", "assert_structural_equal", "bench", "check", "convert",
+    "diff", "edit", "inspect", "list_passes", "load", "nodes", "optimize", "parse", "passes",
+    "rename_axis", "rewrite", "save", "structural_equal", "targets", "to_text", "verify",
+]  # fmt: skip
 
 # Names load on first use, so that `circleopt --help` does not wait for numpy.
 _PUBLIC = {
@@ -65,7 +60,6 @@ _PUBLIC = {
 _HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
 
     def __getattr__(name):
         if name in ("edit", "nodes", "passes", "targets"):
@@ -75,4 +69,4 @@ if not TYPE_CHECKING:
         return getattr(import_module(f"circleopt.{_HOMES[name]}"), name)
 
     def __dir__():
-        return [*__all__, "__version__"]
+        return __all__

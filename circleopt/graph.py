@@ -224,7 +224,7 @@ class Graph:
         self._note(node, *([operand] if operand else ()))
 
     def set_type(self, node: Node, type: Type, content: tuple[Dim, ...] | None = None) -> bool:
-        """Say what `node` gives; returns whether that is news."""
+        """Set the type of `node`; returns whether it changed."""
         if type == node.type and content == node.content:
             return False
         vars(node).update(type=type, content=content)

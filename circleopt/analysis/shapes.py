@@ -35,3 +35,12 @@ def broadcasts_to(small: Shape | None, shape: Shape | None) -> bool:
         return small == ()
     pairs = zip(reversed(small), reversed(shape), strict=False)
     return len(small) <= len(shape) and all(a == 1 or (a is not None and a == b) for a, b in pairs)
+
+
+def shape_of(node: Node) -> Shape:
+    """The shape; empty if the rank is unknown."""
+    return node.type.shape or ()
+
+
+def rank_of(node: Node) -> int:
+    return len(node.type.shape or ())

@@ -36,7 +36,7 @@ class Window(NamedTuple):
         if isinstance(size, int):
             places = self.places(before + size + after)
             return places == -(-size // self.stride) and before == self.same_margin(size)
-        # All depends on the size's remainder only.
+        # SAME padding depends only on the size's remainder by the stride.
         sizes = range(1, self.stride + 1)
         return all(self.is_same(each, before, after) for each in sizes)
 

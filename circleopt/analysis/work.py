@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import is_weight
+from circleopt.analysis.shapes import shape_of
 from circleopt.nodes import Node
 from circleopt.types import Dim
 
@@ -15,17 +16,17 @@ def macs(node: Node) -> int:
     """The multiply-accumulates of a convolution, product or recurrent cell; 0 for the rest."""
     match node:
         case op.Conv2D():
-            return _elements(node) * _product(_shape(node.filter)[1:])
+            return _elements(node) * _product(shape_of(node.filter)[1:])
         case op.DepthwiseConv2D():
-            return _elements(node) * _product(_shape(node.filter)[1:3])
+            return _elements(node) * _product(shape_of(node.filter)[1:3])
         case op.Conv3D():
-            return _elements(node) * _product(_shape(node.filter)[:4])
+            return _elements(node) * _product(shape_of(node.filter)[:4])
         case op.TransposeConv() | op.Conv3DTranspose():
             return _rows(node.x) * _elements(node.filter)
         case op.FullyConnected():
-            return _elements(node) * _product(_shape(node.weights)[-1:])
+            return _elements(node) * _product(shape_of(node.weights)[-1:])
         case op.BatchMatMul():
-            matrix = _shape(node.x)[-2:]
+            matrix = shape_of(node.x)[-2:]
             return _elements(node) * _product(matrix[:1] if node.adj_x else matrix[1:])
         case op.Svdf() | op.Rnn() | op.UnidirectionalSequenceRnn() | op.Gru():
             return _cell_macs(node.x, node.operands[1:])
@@ -43,17 +44,13 @@ def _cell_macs(x: Node, parameters: Iterable[Node | None]) -> int:
     return _rows(x) * sum(map(_elements, matrices))
 
 
-def _shape(node: Node) -> Sequence[Dim]:
-    return node.type.shape or ()
-
-
 def _product(sizes: Iterable[Dim]) -> int:
     return math.prod(size for size in sizes if isinstance(size, int))
 
 
 def _elements(node: Node) -> int:
-    return _product(_shape(node))
+    return _product(shape_of(node))
 
 
 def _rows(node: Node) -> int:
-    return _product(_shape(node)[:-1])
+    return _product(shape_of(node)[:-1])

@@ -11,7 +11,7 @@ from circleopt.nodes import Node, i32
 from circleopt.types import Dim, dim
 
 
-def taken(section: Section, shape: Sequence[Dim] | None = None) -> Node | None:
+def sliced(section: Section, shape: Sequence[Dim] | None = None) -> Node | None:
     """The operators that give a section, under `shape` if that is not the section's own."""
     x, spans = section
     shape = section.shape if shape is None else shape
@@ -23,7 +23,7 @@ def taken(section: Section, shape: Sequence[Dim] | None = None) -> Node | None:
     if all(span.stride == 1 for span in spans) and len(spans) <= 4:  # onert's limit for Slice
         sizes = i32(size if isinstance(size, int) else -1 for size in section.shape)
         return reshape(op.Slice(x, begin, sizes, type=type), shape)
-    # A stop just past the last element taken is never out of range, but can be before the first.
+    # A stop just past the last element sliced is never out of range, but can be before the first.
     stops = [dim.sub(span.stop, span.stride - (1 if span.stride > 0 else -1)) for span in spans]
     ends = [stop if isinstance(stop, int) and stop >= 0 else None for stop in stops]
     end_mask = sum((end is None) << axis for axis, end in enumerate(ends))

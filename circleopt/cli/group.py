@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from circleopt import __version__
+from circleopt.version import __version__
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import warnings
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from circleopt import files, validate
+from circleopt.driver.optimize import optimize
 from circleopt.errors import Problem
 from circleopt.module import Module
+from circleopt.report.fit import fixed_by
 from circleopt.rewriting.internal import without_internal
-
-if TYPE_CHECKING:
-    from circleopt.targets import Target
+from circleopt.targets.target import Target, find_target, rejections
 
 
 class Findings(NamedTuple):
@@ -52,10 +52,7 @@ def check(
 
     A file may have faults that `load` refuses; only one that is no model at all raises.
     """
-    if isinstance(target, str):
-        from circleopt.targets import find_target
-
-        target = find_target(target)
+    target = None if target is None else find_target(target)
     found: list[Problem] = []
     module = (
         model if isinstance(model, Module) else files.salvage(model, found, drop_unknown_fields)
@@ -65,8 +62,6 @@ def check(
     found.sort(key=lambda p: [-1 if i is None else i for i in (p.subgraph, p.operator)])
     faults, rejected = [problem for problem in found if not problem.warning], []
     if target is not None and whole:
-        from circleopt.targets.target import rejections
-
         # A target's rules are written for well-formed models.
         with suppress(Exception) if faults else nullcontext():
             rejected = rejections(module := without_internal(module), target)
@@ -81,8 +76,5 @@ def check(
 
 def _fixable(module: Module, target: Target) -> set[Problem]:
     """Found by trying it on a copy."""
-    from circleopt.driver.optimize import optimize
-    from circleopt.report.fit import fixed_by
-
     with warnings.catch_warnings(action="ignore"):
         return fixed_by(lambda trial: optimize(trial, target=target), module, target)

@@ -17,16 +17,16 @@ from circleopt.module import Module
 from circleopt.nodes import Node
 from circleopt.passes.circle2circle import EDITS, SETTINGS
 from circleopt.passes.simplify.infer_shapes import infer_shapes
+from circleopt.report.fit import Fit
 from circleopt.report.summary import Figures, Summary
 from circleopt.rewriting.runner import Pass, PhaseListener
 from circleopt.shape_infer import infer_untyped
 from circleopt.targets.selection import select_target
+from circleopt.targets.target import Target, find_target
 from circleopt.validate import guarding
 from circleopt.verification.verdict import VerificationError
 
 if TYPE_CHECKING:
-    from circleopt.report.fit import Fit
-    from circleopt.targets import Target
     from circleopt.verification.samples import Data
     from circleopt.verification.verdict import Verdict
 
@@ -61,10 +61,7 @@ def optimize(
         raise UsageError("input data is only used to verify")
     flags, passes = _split_flags(passes)
     stages = select_stages(passes, skip)
-    if target is not None:
-        from circleopt.targets import find_target
-
-        target = find_target(target)
+    target = None if target is None else find_target(target)
     if report is not None:
         require_writable(report)
     change = partial(_change, stages=stages, target=target, partition=partition)
@@ -97,7 +94,7 @@ def optimize(
             _compared(original if verify is True else verify, module, data) if verify else None
         )
 
-    fit = None if target is None else _fit(module, target)
+    fit = None if target is None else Fit.of(module, target)
     summary = Summary(before, Figures.of(module), dict(tally.changes), fit, verdict)
     if report is not None:
         with blaming(report):
@@ -138,13 +135,6 @@ def _change(
     stages = legalizing_stages(stages, target)
     run_stages(module, stages, select_target(module.format, target), listeners)
     return outline_regions(module, target) if partition and not reason_to_leave(module) else 0
-
-
-def _fit(module: Module, target: Target) -> Fit:
-    from circleopt.analysis.work import macs
-    from circleopt.report.fit import Fit
-
-    return Fit.of(module, target, macs)
 
 
 def _compared(reference: Module | Path, module: Module, data: Data | None) -> Verdict:

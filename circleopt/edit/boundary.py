@@ -9,14 +9,7 @@ from typing import Any, Literal
 from circleopt import nodes as op
 from circleopt.analysis.axes import permutation
 from circleopt.edit.guard import all_or_nothing, note_change
-from circleopt.edit.ports import (
-    Directory,
-    set_ports,
-    shape_extras,
-    stand_ins,
-    tensor_of,
-    vacate,
-)
+from circleopt.edit.ports import Directory, set_ports, shape_extras, stand_ins, tensor_of, vacate
 from circleopt.errors import UsageError, warn
 from circleopt.graph import Graph
 from circleopt.module import Module

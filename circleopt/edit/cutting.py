@@ -7,13 +7,7 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.edit.guard import all_or_nothing, note_change
-from circleopt.edit.ports import (
-    Directory,
-    set_ports,
-    shape_extras,
-    stand_ins,
-    tensor_of,
-)
+from circleopt.edit.ports import Directory, set_ports, shape_extras, stand_ins, tensor_of
 from circleopt.errors import UsageError
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module

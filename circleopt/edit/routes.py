@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from circleopt import nodes as op
 from circleopt.analysis.axes import named_axes, named_axis, permutation
 from circleopt.analysis.constants import ints
+from circleopt.analysis.shapes import rank_of
 from circleopt.analysis.strided_slice import strided_slice_steps
 from circleopt.nodes import Node
 from circleopt.nodes.dispatch import Table
@@ -28,27 +29,23 @@ routes: Table[Callable[[Any], Sequence[Route | None]]] = Table()
 """A Route for each operand in file order. One that is None or left out is FIXED throughout."""
 
 
-def _rank(node: Node) -> int:
-    return node.type.rank or 0
-
-
 def _in_place(x: Node, mixed: Container[int]) -> Route:
-    return [MIXED if axis in mixed else axis for axis in range(_rank(x))]
+    return [MIXED if axis in mixed else axis for axis in range(rank_of(x))]
 
 
 def _without(x: Node, gone: Sequence[int]) -> Route:
-    return [MIXED if a in gone else a - sum(g < a for g in gone) for a in range(_rank(x))]
+    return [MIXED if a in gone else a - sum(g < a for g in gone) for a in range(rank_of(x))]
 
 
 def _around(x: Node, added: int) -> Route:
-    return [axis + (axis >= added) for axis in range(_rank(x))]
+    return [axis + (axis >= added) for axis in range(rank_of(x))]
 
 
 @routes(op.Elementwise, op.StablehloElementwise, op.Select)
 def _elementwise(n: Node) -> list[Route | None]:
     if isinstance(n, op.Select):
-        return [range(_rank(x)) for x in (n.condition, n.x, n.y)]
-    return [range(_rank(n) - _rank(x), _rank(n)) if x else None for x in n.operands]
+        return [range(rank_of(x)) for x in (n.condition, n.x, n.y)]
+    return [range(rank_of(n) - rank_of(x), rank_of(n)) if x else None for x in n.operands]
 
 
 @routes(op.BroadcastTo)
@@ -77,7 +74,7 @@ def _concatenation(n: op.Concatenation) -> list[Route]:
 def _along_axes(n: Any) -> list[Route | None]:
     if (axes := named_axes(n)) is None:
         return []
-    route = (_in_place if _rank(n.results[0]) == _rank(n.x) else _without)(n.x, axes)
+    route = (_in_place if rank_of(n.results[0]) == rank_of(n.x) else _without)(n.x, axes)
     return [None, route] if isinstance(n, op.Split) else [route]
 
 
@@ -103,11 +100,11 @@ def _strided_slice(n: op.StridedSlice) -> list[Route]:
 
 @routes(op.Gather)
 def _gather(n: op.Gather) -> list[Route]:
-    axis = n.axis % max(_rank(n.x), 1)
-    shared = n.batch_dims + _rank(n.indices) * (n.batch_dims < 0)
-    added = _rank(n.indices) - shared
+    axis = n.axis % max(rank_of(n.x), 1)
+    shared = n.batch_dims + rank_of(n.indices) * (n.batch_dims < 0)
+    added = rank_of(n.indices) - shared
     only_ends = set(ints(n.indices) or [1]) == {0}
-    after = range(axis + added, _rank(n))
+    after = range(axis + added, rank_of(n))
     return [
         [*range(axis), MIXED if only_ends else FIXED, *after],
         [*range(shared), *range(axis, axis + added)],
@@ -116,30 +113,30 @@ def _gather(n: op.Gather) -> list[Route]:
 
 @routes(op.GatherNd)
 def _gather_nd(n: op.GatherNd) -> list[Route]:
-    leading = _rank(n.indices) - 1
-    passed = range(leading, _rank(n))
-    return [[*[FIXED] * (_rank(n.x) - len(passed)), *passed], [*range(leading), FIXED]]
+    leading = rank_of(n.indices) - 1
+    passed = range(leading, rank_of(n))
+    return [[*[FIXED] * (rank_of(n.x) - len(passed)), *passed], [*range(leading), FIXED]]
 
 
 @routes(op.EmbeddingLookup)
 def _embedding_lookup(n: op.EmbeddingLookup) -> list[Route]:
-    return [range(_rank(n.indices))]
+    return [range(rank_of(n.indices))]
 
 
 @routes(op.Softmax, op.LogSoftmax, op.L2Normalization, op.TopKV2)
 def _rowwise(n: op.Rowwise) -> list[Route]:
-    return [_in_place(n.x, [_rank(n.x) - 1])]
+    return [_in_place(n.x, [rank_of(n.x) - 1])]
 
 
 @routes(op.RmsNorm, op.LocalResponseNormalization, op.Rfft2d, op.FullyConnected)
 def _made_for_rows(n: op.Rowwise) -> list[Route]:
     ends = [FIXED] * (2 if isinstance(n, op.Rfft2d) else 1)
-    return [[*range(_rank(n.x) - len(ends)), *ends]]
+    return [[*range(rank_of(n.x) - len(ends)), *ends]]
 
 
 @routes(op.Conv2D, op.DepthwiseConv2D, op.Conv3D, op.DepthToSpace, op.SpaceToDepth)
 def _convolution(n: op.Conv2D) -> list[Route]:
-    return [[0, *[MIXED] * (_rank(n.x) - 2), FIXED]]
+    return [[0, *[MIXED] * (rank_of(n.x) - 2), FIXED]]
 
 
 @routes(op.TransposeConv, op.Conv3DTranspose)
@@ -149,7 +146,7 @@ def _transpose_conv(n: op.Conv2D) -> list[Route | None]:
 
 @routes(op.InstanceNorm)
 def _instance_norm(n: op.Conv2D) -> list[Route]:
-    return _convolution(n) if _rank(n.x) == 4 else [[0, FIXED, MIXED]]
+    return _convolution(n) if rank_of(n.x) == 4 else [[0, FIXED, MIXED]]
 
 
 @routes(op.Pool, op.Resize)
@@ -159,16 +156,16 @@ def _per_channel(n: op.Pool | op.Resize) -> list[Route]:
 
 @routes(op.RoPE)
 def _rope(n: op.RoPE) -> list[Route]:
-    return [[0, *[FIXED] * (_rank(n.x) - 1)]]
+    return [[0, *[FIXED] * (rank_of(n.x) - 1)]]
 
 
 @routes(op.BatchMatMul)
 def _batch_matmul(n: op.BatchMatMul) -> list[Route]:
-    rank = _rank(n)
+    rank = rank_of(n)
     rows: Route = [rank - 2, MIXED]
     columns: Route = [MIXED, rank - 1]
     return [
-        [*range(rank - _rank(x), rank - 2), *(matrix[::-1] if adjoint else matrix)]
+        [*range(rank - rank_of(x), rank - 2), *(matrix[::-1] if adjoint else matrix)]
         for x, matrix, adjoint in ((n.x, rows, n.adj_x), (n.y, columns, n.adj_y))
     ]
 

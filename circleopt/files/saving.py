@@ -12,7 +12,7 @@ from circleopt.files.paths import Path, blaming, extension, write_atomically
 from circleopt.formats.flatbuffer import writer
 from circleopt.formats.flatbuffer.dialect import IDENTIFIERS
 from circleopt.module import Format, Module
-from circleopt.passes.legalize.outputs import crowded_outputs, separate_outputs
+from circleopt.passes.legalize.outputs import aliased_outputs, separate_outputs
 from circleopt.rewriting.internal import without_internal
 from circleopt.shape_infer import infer_untyped
 
@@ -49,7 +49,7 @@ def serialize(module: Module, format: Format) -> Iterator[bytes | memoryview]:
         infer_untyped(graph)
     module = without_internal(module)
     if format != module.format or any(
-        crowded_outputs(graph) or any(lowerings(graph, format)) for graph in module.graphs
+        aliased_outputs(graph) or any(lowerings(graph, format)) for graph in module.graphs
     ):
         module = module.copy()
         convert(module, format)

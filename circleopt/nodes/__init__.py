@@ -7,14 +7,7 @@ from circleopt.nodes.base import Out as Out
 from circleopt.nodes.calls import *
 from circleopt.nodes.elementwise import *
 from circleopt.nodes.internal import *
-from circleopt.nodes.leaves import Const as Const
-from circleopt.nodes.leaves import Encoded as Encoded
-from circleopt.nodes.leaves import Input as Input
-from circleopt.nodes.leaves import Leaf as Leaf
-from circleopt.nodes.leaves import Output as Output
-from circleopt.nodes.leaves import Scratch as Scratch
-from circleopt.nodes.leaves import Variable as Variable
-from circleopt.nodes.leaves import i32 as i32
+from circleopt.nodes.leaves import *
 from circleopt.nodes.movement import *
 from circleopt.nodes.neural import *
 from circleopt.nodes.stablehlo import *

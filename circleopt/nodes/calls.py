@@ -27,6 +27,10 @@ class Custom(Foreign, code="CUSTOM"):
     custom_code: str
     custom_options: bytes | None = None
 
+    @property
+    def stateful(self) -> bool:
+        return self.custom_code not in ("Erf", "FlexErf")  # a GELU must be able to leave it dead
+
 
 class Opaque(Foreign):
     """A builtin operator that is newer than our schemas."""

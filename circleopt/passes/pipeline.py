@@ -3,49 +3,19 @@
 The runner always returns to the earliest pass that has work, so the order is a priority.
 """
 
+# isort: off
 from circleopt.passes.fuse import (
-    activations,
-    affine_into_consumer,
-    affine_into_producer,
-    batch_norm,
-    clamps,
-    fully_connected,
-    gated_activations,
-    leaky_relu,
-    merge_branches,
-    merge_layers,
-    norms,
-    padding,
-    powers,
-    rope,
-)
+    activations, affine_into_consumer, affine_into_producer, batch_norm, clamps, fully_connected,
+    gated_activations, leaky_relu, merge_branches, merge_layers, norms, padding, powers, rope,
+)  # fmt: skip
 from circleopt.passes.layout import (
-    channel_shuffle,
-    forward_transpose,
-    group_norm,
-    optimize,
-    shuffles,
-    transpose_chains,
-)
+    channel_shuffle, forward_transpose, group_norm, optimize, shuffles, transpose_chains,
+)  # fmt: skip
 from circleopt.passes.legalize import decompose, unroll_lstm
 from circleopt.passes.simplify import (
-    arithmetic,
-    broadcasts,
-    control,
-    custom,
-    folding,
-    gathers,
-    hoisting,
-    infer_shapes,
-    litert_inplace_workaround,
-    pads,
-    quantized,
-    reshapes,
-    sharing,
-    slices,
-    transposes,
-    views,
-)
+    arithmetic, broadcasts, control, custom, folding, gathers, hoisting, infer_shapes,
+    litert_inplace_workaround, pads, quantized, reshapes, sharing, slices, transposes, views,
+)  # fmt: skip
 from circleopt.passes.tune import attention_heads, split_convolutions, subpixel
 from circleopt.rewriting.runner import Pass
 

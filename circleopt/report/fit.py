@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
 
+from circleopt.analysis.work import macs
 from circleopt.errors import Problem
 from circleopt.module import Module
 from circleopt.nodes import Node, Output
@@ -33,7 +34,7 @@ class Fit(NamedTuple):
     """Those of the whole model."""
 
     @classmethod
-    def of(cls, module: Module, target: Target, macs: Callable[[Node], int]) -> Fit:
+    def of(cls, module: Module, target: Target) -> Fit:
         problems = list(rejected(module, target).values())
         operators = {graph: graph.operators() for graph in module.graphs}
         work = {graph: sum(map(macs, operators[graph])) for graph in module.graphs}

@@ -161,7 +161,7 @@ class _Phase:
                         self._run_pass(work)
 
     def _earliest(self) -> _Work:
-        """A pass over the whole graph has its first turn in order; later ones cost, and wait."""
+        """A whole-graph pass runs first in its place; reruns wait until the rewrites are done."""
         local = self.due & ~self.whole
         ready = local | self.unstarted if local else self.due
         return self.work[(ready & -ready).bit_length() - 1]
@@ -190,7 +190,7 @@ class _Phase:
             listener.end_pass(work.owner, graph, self.changes > before)
 
     def _begin_sweep(self, work: _Work) -> None:
-        """Only now that it is the pass's turn, so that it never meets what earlier ones erase."""
+        """List the pass's nodes at its turn, so that it never visits what earlier passes erased."""
         if work not in self.sweeps:
             self.sweeps = {each: [] for each in self.work}
             for node in reversed(self.graph.ordered()):

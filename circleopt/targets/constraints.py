@@ -13,15 +13,8 @@ from circleopt.types import DType
 
 Reasons: TypeAlias = Iterator[str | None]
 
-_PARAMETERS = {
-    *op.SETTING_OPERANDS,
-    *op.WEIGHT_OPERANDS,
-    "indices",
-    "parameters",
-    "resource",
-    "start",
-    "state",
-}
+_NO_DATA = ("indices", "parameters", "resource", "start", "state")
+_PARAMETERS = {*op.SETTING_OPERANDS, *op.WEIGHT_OPERANDS, *_NO_DATA}
 
 
 def data_inputs(n: Node) -> list[Node]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from circleopt import nodes as op
+from circleopt.analysis.shapes import rank_of
 from circleopt.nodes import Act, Node
 from circleopt.types import DType
 
@@ -76,10 +77,6 @@ def _dtype(node: Node) -> str:
     return "f8" if node.type.dtype.startswith("f8") else node.type.dtype.value
 
 
-def _rank(node: Node) -> int:
-    return node.type.rank or 0
-
-
 def _per_axis(node: Node) -> bool:
     return node.type.quantization is not None and node.type.quantization.per_axis
 
@@ -89,7 +86,7 @@ def _hybrid(x: Node, weights: Node) -> bool:
 
 
 def _broadcasts_above_rank_4(n: op.Binary) -> bool:
-    return n.x.type.shape != n.y.type.shape and _rank(n) > 4
+    return n.x.type.shape != n.y.type.shape and rank_of(n) > 4
 
 
 def _unquantized_int16(n: Node) -> bool:
@@ -110,7 +107,7 @@ _BY_FEATURE: dict[type[Node], Callable[[Any], dict[int, object]]] = {
     op.Abs: lambda n: {4: _unquantized_int16(n)},
     op.Add: lambda n: {3: _dtype(n) == "i16" and not n.pot_scale_int16, 5: _unquantized_int16(n)},
     op.BatchMatMul: lambda n: {4: _hybrid(n.x, n.y) and n.asymmetric_quantize_inputs},
-    op.BatchToSpaceNd: lambda n: {3: _rank(n) != 4},
+    op.BatchToSpaceNd: lambda n: {3: rank_of(n) != 4},
     op.BroadcastTo: lambda n: {2: True},
     op.Cast: lambda n: {_CAST.get(_dtype(side), 1): True for side in (n, n.x)},
     op.Conv2D: lambda n: {
@@ -155,8 +152,8 @@ _BY_FEATURE: dict[type[Node], Callable[[Any], dict[int, object]]] = {
     op.Maximum: lambda n: {3: _broadcasts_above_rank_4(n)},
     op.Minimum: lambda n: {3: _broadcasts_above_rank_4(n)},
     op.Mul: lambda n: {3: _multiplier(n) >= 1, 7: _unquantized_int16(n)},
-    op.Pad: lambda n: {4: _rank(n) > 4},
-    op.PadV2: lambda n: {4: _rank(n) > 4},
+    op.Pad: lambda n: {4: rank_of(n) > 4},
+    op.PadV2: lambda n: {4: rank_of(n) > 4},
     op.Quantize: lambda n: {
         2: _dtype(n) == "i16",
         3: _per_axis(n),
@@ -165,11 +162,11 @@ _BY_FEATURE: dict[type[Node], Callable[[Any], dict[int, object]]] = {
     },
     op.ResizeBilinear: lambda n: {3: n.half_pixel_centers},
     op.ResizeNearestNeighbor: lambda n: {3: n.half_pixel_centers or n.align_corners},
-    op.Select: lambda n: {3: _rank(n) == 5},
-    op.Slice: lambda n: {5: _rank(n) > 4},
-    op.SpaceToBatchNd: lambda n: {3: _rank(n) != 4},
+    op.Select: lambda n: {3: rank_of(n) == 5},
+    op.Slice: lambda n: {5: rank_of(n) > 4},
+    op.SpaceToBatchNd: lambda n: {3: rank_of(n) != 4},
     op.StridedSlice: lambda n: {
-        4: _rank(n.x) > 4,
+        4: rank_of(n.x) > 4,
         6: n.ellipsis_mask or n.new_axis_mask,
         8: n.offset,
     },
@@ -177,7 +174,7 @@ _BY_FEATURE: dict[type[Node], Callable[[Any], dict[int, object]]] = {
         3: _broadcasts_above_rank_4(n),
         5: _dtype(n) == "i16" and not n.pot_scale_int16,
     },
-    op.Transpose: lambda n: {4: _rank(n) > 4, 6: _rank(n) > 5, 8: _rank(n) > 6},
+    op.Transpose: lambda n: {4: rank_of(n) > 4, 6: rank_of(n) > 5, 8: rank_of(n) > 6},
     op.TransposeConv: lambda n: {
         2: _dtype(n.filter) == "i8",
         3: n.bias is not None,

@@ -1,4 +1,4 @@
-"""Clamps: what is known of a value's range, and moving a clamp into the operator before it."""
+"""Moving a clamp into the operator before it, as a fused activation."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def with_activation_of(n: Node, new: Node | None) -> Node | None:
 
 
 def clamped(n: Node, bounds: Range, reach: int = _REACH) -> Node | None:
-    """`n` held within `bounds`, by no operator of its own."""
+    """`n` clamped to `bounds`, if fused activations can do that without a new operator."""
     if overlap(known := range_of(n), bounds) == known:
         return n
     if not read_once(n) or not reach or reinterprets(n):

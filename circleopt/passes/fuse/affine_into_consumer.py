@@ -33,7 +33,7 @@ def fold_into_readers(
     x = n.x
     if not isinstance(x, _SOURCES) or next(iter(x.uses))[0] is not n:
         return False
-    # The operator only goes away if all who read it can do without.
+    # The affine operator goes away only if every user is a layer that can absorb it.
     layers = [user for user, _ in x.uses if isinstance(user, LAYERS) and weights_of(user) is not x]
     if len(layers) < len(x.uses) or any(layer.x is not x for layer in layers):
         return False
@@ -53,7 +53,7 @@ def fuse_affine_forward(n: Layer, context: Context) -> bool:
 def factored_out(
     n: Node, may_shift: bool, largest_shift: float, reach: int = REACH
 ) -> tuple[Node, Affine] | None:
-    """A cheaper node, and the function that makes `n` of it."""
+    """A node `x` and an affine `f` with n = f(x), where `x` takes fewer operators."""
     if not reach or n.type.dtype is not DType.FLOAT32:
         return None
 

@@ -78,7 +78,7 @@ def fuse_scale_across_split(n: op.Mul, context: Context) -> bool:
 
 
 def folded_into(n: Node, f: Affine, reach: int = REACH) -> Node | None:
-    """f(n), in no more operators than `n` alone takes."""
+    """f(n), with `f` folded into constants so that it adds no operator."""
     if not f.cost:
         return n
     if n.type.dtype is not DType.FLOAT32 or not f.fits(n.type.shape):
@@ -134,7 +134,7 @@ def _applied(n: Const, f: Affine) -> Node | None:
 
 
 def _stays_finite(n: Const, f: Affine) -> bool:
-    """A mask may hold the lowest float."""
+    """Whether scaling overflows no element; an attention mask may hold the lowest float."""
     largest = max(float(n.array.max(initial=0)), -float(n.array.min(initial=0)))
     return bool(largest * np.abs(f.scale).max() < np.finfo(np.float32).max)
 

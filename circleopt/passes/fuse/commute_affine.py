@@ -1,4 +1,4 @@
-"""Which operators an affine function can pass, and what it becomes on their other side."""
+"""Which operators commute with an affine function, and what it becomes on their other side."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ def number(n: Node | None) -> float | None:
 
 
 def close(found: Sequence[float] | None, wanted: Sequence[float]) -> bool:
-    """Equal, but for the digits that people leave out when they write down a constant."""
+    """Equal within the precision to which people write down constants."""
     if found is None or len(found) != len(wanted):
         return False
     return all(math.isclose(a, b, rel_tol=2e-5) for a, b in zip(found, wanted, strict=True))
@@ -41,7 +41,7 @@ def is_bare(n: Node) -> bool:
 
 
 def is_inner(n: Node) -> bool:
-    """Whether a pattern may swallow it."""
+    """Whether a pattern may absorb `n`: a float with one user and no fused activation."""
     return read_once(n) and is_bare(n)
 
 

@@ -6,7 +6,7 @@ import math
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import permutation
-from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.constants import is_weight, stored_constant
 from circleopt.builder.movement import permuted_constant
 from circleopt.nodes import Const, Node, i32
 from circleopt.passes.fuse.activations import with_activation_of
@@ -44,7 +44,7 @@ def replace_batch_matmul_with_fc(n: op.BatchMatMul) -> Node | None:
 
 
 def _reads_rows(n: op.FullyConnected) -> bool:
-    """Whether the kernel treats each row alone, so that it is all one how they are grouped."""
+    """Whether the kernel treats each row alone, so that their grouping does not matter."""
     return not n.weights_format and n.weights.type.static_shape is not None
 
 
@@ -78,10 +78,7 @@ def replace_non_const_fc_with_batch_matmul(n: op.FullyConnected) -> Node | None:
     weights, adjoint = n.weights, True
     if isinstance(weights, op.Transpose) and permutation(weights) == (1, 0):
         weights, adjoint = weights.x, False
-    source = weights
-    while isinstance(source, op.Dequantize | op.Densify):
-        source = source.x
-    if isinstance(source, Const | op.Encoded) or n.weights_format:
+    if is_weight(weights) or n.weights_format:
         return None
     if {n.x.type.dtype, weights.type.dtype} != {DType.FLOAT32}:
         return None

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -27,12 +25,9 @@ from circleopt.passes.fuse.formulas import (
     product,
 )
 from circleopt.passes.fuse.weights import bias_of, is_plain, preceded_by
-from circleopt.rewriting.context import Context
-from circleopt.rewriting.passes import Rewrite, rewrite
-from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
-_ERF_DEPTH = 6  # how far above the root of a pattern its Erf can be
 _GELU_CUBIC = np.array([0, 1, 0, 0.044715]) * math.sqrt(2 / math.pi)
 
 
@@ -84,30 +79,7 @@ def _one_plus(gate: Node) -> tuple[Node, float] | None:
     return next(iter(powers)), height
 
 
-class _ErfRewrite(Rewrite):
-    """A custom operator stays even if nothing reads it, since it may have effects. Erf has none."""
-
-    def apply(self, node: Node, context: Context) -> bool:
-        graph, new = node.graph, self.function(node)
-        if graph is None or new is None:
-            return False
-        above, level = set(), {node}
-        for _ in range(_ERF_DEPTH):
-            level = {x for each in level for x in each.operands if x}
-            above |= level
-        if not try_replace(node, new, context):
-            return False
-        for erf in above:
-            if isinstance(erf, op.Out) and _erf_operand(erf) and not erf.uses:
-                graph.erase(erf.op)
-        return True
-
-
-def _erf_rewrite(*roots: type[Node]) -> Callable[[Callable[[Any], Node | None]], Rewrite]:
-    return lambda propose: _ErfRewrite(propose, roots, inexact=True)
-
-
-@_erf_rewrite(*PRODUCTS)
+@rewrite(*PRODUCTS, inexact=True)
 def fuse_gelu(n: op.Mul | op.Div) -> Node | None:
     """Turn a GELU that is spelled with Erf, Tanh or Logistic into one operator."""
     for x, gate, factor in _gated(n):
@@ -131,19 +103,19 @@ def fuse_gelu(n: op.Mul | op.Div) -> Node | None:
     return None
 
 
-@_erf_rewrite(op.FullyConnected)
+@rewrite(op.FullyConnected, inexact=True)
 def replace_with_fc_gelu_fc(n: op.FullyConnected) -> Node | None:
     """Find a GELU whose constants have gone into the FullyConnecteds around it."""
     if not isinstance(n.x, op.Mul) or not is_inner(n.x):
         return None
     for front, gate in both_ways(n.x):
         found = _one_plus(gate)
-        if found and found[1] == 1 and _is_scaled_twin(front, _erf_operand(found[0])):
+        if found and found[1] == 1 and _is_scaled_copy(front, _erf_operand(found[0])):
             return preceded_by(n, op.Gelu(front), Affine(2.0))
     return None
 
 
-def _is_scaled_twin(a: Node, b: Node | None) -> bool:
+def _is_scaled_copy(a: Node, b: Node | None) -> bool:
     match a, b:
         case op.FullyConnected(x, Const() as v), op.FullyConnected(y, Const() as w) if x is y:
             assert isinstance(a, op.FullyConnected) and isinstance(b, op.FullyConnected)

@@ -70,7 +70,7 @@ def _before_activation(n: Node, operand: Callable[[Node], _TwoSlopes]) -> _TwoSl
 def _sides(
     n: op.Binary | op.Select | op.SelectV2, operand: Callable[[Node], _TwoSlopes]
 ) -> list[_TwoSlopes]:
-    """Both operands, if they are functions of one x; a zero is one of any."""
+    """The slopes of both operands, if they are functions of the same x. A zero has slopes 0."""
     sides = [None if number(y) == 0 else operand(y) for y in (n.x, n.y)]
     sources = {side.x for side in sides if side}
     if len(sources) != 1:

@@ -56,9 +56,9 @@ def _branch(n: Node) -> _Branch | None:
     return _Branch(n, image, (n.stride_h, n.stride_w), (rows, columns), filter, bias)
 
 
-def _places(offsets: tuple[range, ...], host: _Branch) -> tuple[Array, ...] | None:
-    """The index of these taps in the host's filter, if it has them all."""
-    pairs = list(zip(offsets, host.offsets, strict=True))
+def _places(offsets: tuple[range, ...], larger: _Branch) -> tuple[Array, ...] | None:
+    """The index of these taps in the larger's filter, if it has them all."""
+    pairs = list(zip(offsets, larger.offsets, strict=True))
     if not all(offset in own for wanted, own in pairs for offset in wanted):
         return None
     return np.ix_(*([own.index(offset) for offset in wanted] for wanted, own in pairs))
@@ -73,38 +73,39 @@ def _added(filter: Const, index: tuple[slice | Array, ...], terms: Callable[[], 
     return Const.computed(filter.type, total, filter.name)
 
 
-def _with_layer(host: _Branch, guest: _Branch, sign: int) -> Layer | None:
+def _with_layer(larger: _Branch, smaller: _Branch, sign: int) -> Layer | None:
     alike = (
-        type(host.layer) is type(guest.layer) and host.filter.shape[-1] == guest.filter.shape[-1]
+        type(larger.layer) is type(smaller.layer)
+        and larger.filter.shape[-1] == smaller.filter.shape[-1]
     )
-    if not alike or guest.image is not host.image or guest.strides != host.strides:
+    if not alike or smaller.image is not larger.image or smaller.strides != larger.strides:
         return None
-    if (places := _places(guest.offsets, host)) is None:
+    if (places := _places(smaller.offsets, larger)) is None:
         return None
-    filter = _added(host.filter, (slice(None), *places), lambda: sign * guest.filter.array)
-    return with_weights(host.layer, filter, bias=f32(host.bias + sign * guest.bias))
+    filter = _added(larger.filter, (slice(None), *places), lambda: sign * smaller.filter.array)
+    return with_weights(larger.layer, filter, bias=f32(larger.bias + sign * smaller.bias))
 
 
-def _with_shortcut(host: _Branch, shortcut: Node, sign: int) -> Layer | None:
+def _with_shortcut(larger: _Branch, shortcut: Node, sign: int) -> Layer | None:
     """The shortcut is the image itself, or the image through a batch norm."""
     f: Affine | None = Affine(sign)
-    while shortcut is not host.image:
+    while shortcut is not larger.image:
         step = activation_of(shortcut) is Act.NONE and read_once(shortcut) and affine_of(shortcut)
         if not step or not f:
             return None
         shortcut, f = step[0], step[1].then(f)
-    places = host.strides == (1, 1) and _places((range(1), range(1)), host)
+    places = larger.strides == (1, 1) and _places((range(1), range(1)), larger)
     if not f or f.rank > 1 or not places:
         return None
-    if host.image.type.shape != host.layer.type.shape:
+    if larger.image.type.shape != larger.layer.type.shape:
         return None
-    scale, channels = f.scale, np.arange(host.bias.size)
-    if isinstance(host.layer, op.DepthwiseConv2D):
+    scale, channels = f.scale, np.arange(larger.bias.size)
+    if isinstance(larger.layer, op.DepthwiseConv2D):
         diagonal = np.zeros_like(channels), *places, channels
     else:
-        diagonal = channels, *places, channels % host.filter.shape[3]
-    filter = _added(host.filter, diagonal, lambda: scale)
-    return followed_by(host.layer.with_fields(filter=filter), Affine(shift=f.shift))
+        diagonal = channels, *places, channels % larger.filter.shape[3]
+    filter = _added(larger.filter, diagonal, lambda: scale)
+    return followed_by(larger.layer.with_fields(filter=filter), Affine(shift=f.shift))
 
 
 @rewrite(op.Add, op.Sub, inexact=True)
@@ -112,13 +113,13 @@ def merge_added_layers(n: op.Add | op.Sub) -> Node | None:
     """Add a like or smaller layer, or a shortcut, into the weights of the layer beside it."""
     sign = 1 if isinstance(n, op.Add) else -1
     for x, other in ((n.x, n.y), (n.y, n.x)):
-        if (host := _branch(x)) is None:
+        if (larger := _branch(x)) is None:
             continue
         if x.type.shape != other.type.shape or None in (x.type.shape or ())[1:]:
             return None
-        guest = _branch(other)
-        merged = _with_layer(host, guest, sign) if guest else None
-        if merged := merged or _with_shortcut(host, other, sign):
+        smaller = _branch(other)
+        merged = _with_layer(larger, smaller, sign) if smaller else None
+        if merged := merged or _with_shortcut(larger, other, sign):
             subtracted = sign < 0 and x is n.y
             return with_activation_of(n, followed_by(merged, Affine(-1)) if subtracted else merged)
     return None

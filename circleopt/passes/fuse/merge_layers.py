@@ -95,7 +95,7 @@ def merge_sibling_layers(n: Node, context: Context) -> bool:
 
 @rewrite(op.Conv2D, op.FullyConnected, inexact=True)
 def merge_stacked_layers(n: op.Conv2D | op.FullyConnected) -> Node | None:
-    """Merge a 1x1 convolution or FullyConnected into the like layer before it, if that is less."""
+    """Merge a 1x1 convolution or FullyConnected into the like layer before it, if it shrinks."""
     first = n.x
     if type(first) is not type(n) or activation_of(first) is not Act.NONE or not read_once(first):
         return None

@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.analysis.shapes import broadcasts_to
-from circleopt.analysis.strided_slice import strided_slice_steps
-from circleopt.nodes import Const, Node
+from circleopt.analysis.shapes import broadcasts_to, shape_of
+from circleopt.analysis.slices import Span, section_of
+from circleopt.nodes import Node
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.formulas import both_ways, is_inner
 from circleopt.rewriting.passes import rewrite
-from circleopt.types import Shape
+from circleopt.types import Shape, dim
 
 
 def _half(n: Node) -> tuple[Node, int] | None:
     """The operand whose rows `n` takes the first or the second half of, and which."""
-    match n:
-        case op.Out(op.Split(x=x, num_splits=2) | op.SplitV(x=x, num_splits=2)):
-            index: int | None = n.index
-        case op.Slice(x, Const(ints=[*before, start])) if not any(before):
-            index = {0: 0, (n.type.shape or [0])[-1]: 1}.get(start)
-        case op.StridedSlice(x) if (steps := strided_slice_steps(n)) and (last := steps[-1]):
-            if not all(step and step.stride == 1 for step in steps):
-                return None
-            index = {0: 0, last.length: 1}.get(last.start)
-        case _:
-            return None
-    match n.type.shape, x.type.shape:
-        case [*leading, int(half)], [*same, int(whole)] if leading == same and whole == 2 * half:
-            return None if index is None or None in leading else (x, index)
-    return None
+    section = section_of(n)
+    if not section or section.shape != n.type.shape or section.cut_axes != [3]:
+        return None
+    half = dim.exact_div(shape_of(section.source)[3], 2)
+    index = {Span(0, half): 0, (half, half, 1): 1}.get(section.spans[3])
+    return None if index is None else (section.source, index)
 
 
 @rewrite(op.Add)

@@ -19,7 +19,7 @@ from circleopt.types.dtype import Array
 Layer: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Conv3D | op.FullyConnected
 LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyConnected)
 
-_SPARE_BYTES = 1 << 16  # what the copies of one shared constant may take together
+_COPY_BUDGET = 1 << 16  # what the copies of one shared constant may take together
 _LEAST_WORK = 1 << 17
 _LARGEST_SHIFTED_BIAS = 1024
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -70,7 +70,7 @@ def can_copy(weights: Node) -> bool:
     graphs = (graph.module.graphs if graph.module else [graph]) if graph else []
     holders = {stored, *(n for each in graphs for n in each.constants.get(stored.data, ()))}
     readers = sum(len(n.uses) for n in holders) + (weights is not stored) * (len(weights.uses) - 1)
-    return (readers - 1) * stored.data.size <= _SPARE_BYTES
+    return (readers - 1) * stored.data.size <= _COPY_BUDGET
 
 
 def scaled_weights(weights: Node, factor: Array) -> Node | None:
@@ -141,7 +141,7 @@ def takes_shift(n: Layer) -> bool:
 
 
 def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
-    """The layer that makes of `x` what this one makes of `f(x)`."""
+    """A layer on `x` that computes what `n` computes on `f(x)`."""
     weights: Node | None = weights_of(n)
     # A kernel with integer weights rounds its operand, so it must be given the same one.
     if not weights or weights.type.dtype is not DType.FLOAT32 or not is_plain(n):

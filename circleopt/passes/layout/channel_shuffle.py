@@ -1,6 +1,6 @@
 """Channel shuffles between Concatenations and Splits, as in ShuffleNet.
 
-Such operators only wire channels from the tensors that compute them to the operators that use
+Such operators only route channels from the tensors that compute them to the operators that use
 them. Following each channel through shows which runs of which tensors every user gets; since a
 convolution takes its channels in any order, these runs are few.
 """
@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import named_axis
-from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import reinterprets
-from circleopt.analysis.strided_slice import Run, strided_slice_steps
+from circleopt.analysis.slices import section_of
 from circleopt.graph import Graph
 from circleopt.nodes import Node, Out, i32
 from circleopt.nodes.base import unattached
@@ -43,11 +42,11 @@ def remove_channel_shuffle(graph: Graph, context: Context) -> bool:
     changed = False
     for shuffle in shuffles:
         if shuffle not in seen:
-            web = _web_around(shuffle)
-            seen |= web
-            changed |= _ChannelTracer(graph, sorted(web, key=lambda n: place.get(n, -1))).attempt(
-                context
-            )
+            region = _region_around(shuffle)
+            seen |= region
+            changed |= _ChannelTracer(
+                graph, sorted(region, key=lambda n: place.get(n, -1))
+            ).attempt(context)
     return changed
 
 
@@ -78,17 +77,11 @@ def _selected(n: Node) -> list[Sequence[int]] | None:
             return [order] if alone and (order := row_order(swap, sizes[0])) else None
         case op.Concatenation(fused_activation_function=op.Act.NONE) if named_axis(n) == rank - 1:
             return [range(sizes[0])]
-        case op.Split() | op.SplitV() if named_axis(n) == rank - 1:
-            return [range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
-        case op.Slice() if (begin := ints(n.begin)) and not any(begin[:-1]):
-            return [range(begin[-1], begin[-1] + sizes[0])]
-        case op.StridedSlice():
-            match strided_slice_steps(n):
-                case [*others, Run(int(start), _, stride, False)] if all(
-                    step and (step.start, step.stride, step.dropped) == (0, 1, False)
-                    for step in others
-                ):
-                    return [range(start, start + stride * sizes[0], stride)]
+        case op.Split() | op.SplitV() | op.Slice() | op.StridedSlice():
+            sections = [section_of(result) for result in n.results]
+            last: Any = [s.spans[-1] for s in sections if s and set(s.cut_axes) <= {rank - 1}]
+            if len(last) == len(sections):
+                return [range(span.start, span.stop, span.stride) for span in last]
     return None
 
 
@@ -112,9 +105,9 @@ def _wires(n: Node, tensor: Node) -> bool:
     return bool(_selections(n)) and tensor in _data(n)
 
 
-def _web_around(shuffle: Node) -> set[Node]:
+def _region_around(shuffle: Node) -> set[Node]:
     """The wiring operators that are connected to a shuffle."""
-    web, pending = {shuffle}, [shuffle]
+    region, pending = {shuffle}, [shuffle]
     for node in pending:
         found = [last for x in node.results for _, last in _readers(x) if _wires(last, x)]
         for x in _data(node):
@@ -122,14 +115,14 @@ def _web_around(shuffle: Node) -> set[Node]:
             found += [producer] if _selections(producer) else []
             if isinstance(x, op.Quantize) and _wires(x, x.x):
                 found += [x] if _selections(x.x.op if isinstance(x.x, Out) else x.x) else []
-        pending += [each for each in dict.fromkeys(found) if each not in web]
-        web.update(found)
-    return web
+        pending += [each for each in dict.fromkeys(found) if each not in region]
+        region.update(found)
+    return region
 
 
 class _ChannelTracer:
-    def __init__(self, graph: Graph, web: list[Node]) -> None:
-        self.graph, self.web, self.inside = graph, web, set(web)
+    def __init__(self, graph: Graph, region: list[Node]) -> None:
+        self.graph, self.region, self.inside = graph, region, set(region)
         self.sources: list[Node] = []
         self.wires: dict[Node, list[Wire]] = {}
         self.slices: dict[tuple[int, int, int], Node] = {}
@@ -138,7 +131,7 @@ class _ChannelTracer:
     def attempt(self, context: Context) -> bool:
         changes: list[tuple[Node, list[Node], Node]] = []
         weights: list[tuple[list[Weight], list[int]]] = []
-        for node in self.web:
+        for node in self.region:
             self._follow(node)
             for tensor in node.results:
                 readers = _readers(tensor)
@@ -152,7 +145,7 @@ class _ChannelTracer:
                         wires = sorted(wires)
                     changes.append((tensor, users, self._joined(wires, tensor.type)))
         made = list(unattached([new for _, _, new in changes]))
-        if self.most_runs > MAX_RUNS or not context.permits(self.web[0], made):
+        if self.most_runs > MAX_RUNS or not context.permits(self.region[0], made):
             return False
         for tensor, users, new in changes:
             self.graph.add(new, position=tensor.position, stem=tensor.name or "channels")
@@ -161,7 +154,7 @@ class _ChannelTracer:
                     self.graph.set_operand(user, index, new)
         for each, order in weights:
             reorder(each, order)
-        self.graph.erase_dead(self.web)
+        self.graph.erase_dead(self.region)
         return True
 
     def _follow(self, node: Node) -> None:

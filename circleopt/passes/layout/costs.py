@@ -57,28 +57,30 @@ def cheapest_plan(network: Network, frozen: Collection[Root], transpose_price: f
     problem = _Problem([each for each in network.operators.values() if len(each.orders) > 1])
     if not problem.variables:
         return {}
-    bills = [
-        _Bill(root, transpose_price, root in frozen)
+    root_costs = [
+        _RootCost(root, transpose_price, root in frozen)
         for root in network.roots.values()
         if root.reads and not stored_constant(root.node)
     ]
-    for bill in bills:
-        problem.charge(bill)
+    for root_cost in root_costs:
+        problem.charge(root_cost)
     values = minimize(problem.sizes, problem.factors)
     chosen = {each: values[v] for each, v in problem.variables.items() if values[v]}
-    # The solver's sum can be an estimate, so the plan has to prove itself.
-    gain = sum(bill.total({}) - bill.total(chosen) for bill in bills)
-    gain += sum(_surcharge(each, 0) - _surcharge(each, index) for each, index in chosen.items())
+    # The solver may only estimate the total, so recompute the gain exactly.
+    gain = sum(root_cost.total({}) - root_cost.total(chosen) for root_cost in root_costs)
+    gain += sum(
+        _operator_cost(each, 0) - _operator_cost(each, index) for each, index in chosen.items()
+    )
     return {each: each.orders[index] for each, index in chosen.items()} if gain > 0 else {}
 
 
-def _surcharge(operator: Operator, index: int) -> float:
+def _operator_cost(operator: Operator, index: int) -> float:
     assert operator.rule is not None
     extra = RESHAPE_PRICE * operator.rule.extra_ops(operator.orders[index])
     return extra + RESPELLING_PRICE * (index > 0)
 
 
-class _Bill:
+class _RootCost:
     """What one root costs, for each order of its producer and of its readers."""
 
     def __init__(self, root: Root, transpose_price: float, frozen: bool) -> None:
@@ -89,26 +91,26 @@ class _Bill:
             for read in root.reads
             for orders in [read.reader.orders]
         ]
-        self.price = root.node.type.byte_count(DYNAMIC_SIZE) + transpose_price + _intrusion(root)
+        self.price = root.node.type.byte_count(DYNAMIC_SIZE) + transpose_price + _tie_breaker(root)
         self.written = frozenset(forms[0] for _, forms in self.wants)
         self.frozen = frozen
 
-    def table(self, stocks: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
-        """For each order of the producer, what it costs to have each set of forms in stock."""
-        costs = _priced(self.made, stocks, self.price)
+    def table(self, form_sets: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
+        """For each order of the producer, what it costs to have each set of forms available."""
+        costs = _priced(self.made, form_sets, self.price)
         if self.frozen:
             new = costs > 0
-            new[0] &= [not stock <= self.written for stock in stocks]
+            new[0] &= [not available <= self.written for available in form_sets]
             return np.where(new, IMPOSSIBLE, costs)
         return costs
 
     def total(self, chosen: Mapping[Operator, int]) -> float:
-        stock = frozenset(forms[chosen.get(reader, 0)] for reader, forms in self.wants)
-        return float(self.table((stock,))[chosen.get(self.producer, 0), 0])
+        available = frozenset(forms[chosen.get(reader, 0)] for reader, forms in self.wants)
+        return float(self.table((available,))[chosen.get(self.producer, 0), 0])
 
 
-def _intrusion(root: Root) -> int:
-    """Breaks ties: a Transpose is least in the way of fusions at the edge of the graph."""
+def _tie_breaker(root: Root) -> int:
+    """A tie-breaker that prefers Transposes at the graph's edge, where they block no fusion."""
     readers = [read.reader.node for read in root.reads]
     if isinstance(root.node, Input) or any(isinstance(node, Output) for node in readers):
         return 0
@@ -117,20 +119,20 @@ def _intrusion(root: Root) -> int:
 
 @lru_cache(maxsize=4096)
 def _priced(
-    made: tuple[Form, ...], stocks: tuple[frozenset[Form], ...], price: float
+    made: tuple[Form, ...], form_sets: tuple[frozenset[Form], ...], price: float
 ) -> NDArray[np.float64]:
-    transposes, reshapes = _copies(made, stocks)
+    transposes, reshapes = _copies(made, form_sets)
     costs: NDArray[np.float64] = price * transposes + RESHAPE_PRICE * reshapes
     return costs
 
 
 @lru_cache(maxsize=4096)
-def _copies(made: tuple[Form, ...], stocks: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
-    """How many Transposes, and how many Reshapes, lead from each form made to each stock."""
-    counts = np.zeros((2, len(made), len(stocks)))
-    for column, stock in enumerate(stocks):
+def _copies(made: tuple[Form, ...], form_sets: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
+    """How many Transposes, and how many Reshapes, lead from each form made to each set."""
+    counts = np.zeros((2, len(made), len(form_sets)))
+    for column, available in enumerate(form_sets):
         shapes: dict[Perm, set[Shape | None]] = {}
-        for memory, shape in stock:
+        for memory, shape in available:
             shapes.setdefault(memory, set()).update([] if shape is None else [shape])
         beyond_first = sum(max(len(each) - 1, 0) for each in shapes.values())
         for row, (memory, shape) in enumerate(made):
@@ -140,33 +142,39 @@ def _copies(made: tuple[Form, ...], stocks: tuple[frozenset[Form], ...]) -> NDAr
 
 
 class _Problem:
-    """Cost tables over the orders of operators, and over the stocks of roots with many readers."""
+    """Cost tables over the orders of operators, and over the form sets of much-read roots."""
 
     def __init__(self, operators: Sequence[Operator]) -> None:
         self.variables = {operator: index for index, operator in enumerate(operators)}
         self.sizes = [len(operator.orders) for operator in operators]
         self.factors = [
-            Factor((variable,), np.array([_surcharge(each, i) for i in range(len(each.orders))]))
+            Factor(
+                (variable,), np.array([_operator_cost(each, i) for i in range(len(each.orders))])
+            )
             for each, variable in self.variables.items()
         ]
 
-    def charge(self, bill: _Bill) -> None:
-        fixed = frozenset(forms[0] for _, forms in bill.wants if len(set(forms)) == 1)
-        choosers = [(self.variables[r], forms) for r, forms in bill.wants if len(set(forms)) > 1]
-        producer = self.variables.get(bill.producer)
+    def charge(self, root_cost: _RootCost) -> None:
+        fixed = frozenset(forms[0] for _, forms in root_cost.wants if len(set(forms)) == 1)
+        choosers = [
+            (self.variables[r], forms) for r, forms in root_cost.wants if len(set(forms)) > 1
+        ]
+        producer = self.variables.get(root_cost.producer)
         if not choosers:
-            self._add(producer, None, bill.table((fixed,)))
+            self._add(producer, None, root_cost.table((fixed,)))
         elif len(choosers) == 1:
             [(reader, forms)] = choosers
-            self._add(producer, reader, bill.table(tuple([fixed | {form} for form in forms])))
+            self._add(producer, reader, root_cost.table(tuple([fixed | {form} for form in forms])))
         else:
-            # Readers share a copy. A variable for what is in stock keeps the tables pairwise.
-            stocks = _stocks(fixed, bill.written, (f for _, forms in choosers for f in forms))
-            self.sizes.append(len(stocks))
-            stock = len(self.sizes) - 1
-            self._add(producer, stock, bill.table(stocks))
+            # Readers share a copy. A variable for the available forms keeps the tables pairwise.
+            form_sets = _form_sets(
+                fixed, root_cost.written, (f for _, forms in choosers for f in forms)
+            )
+            self.sizes.append(len(form_sets))
+            available = len(self.sizes) - 1
+            self._add(producer, available, root_cost.table(form_sets))
             for reader, forms in choosers:
-                self._add(reader, stock, _shortages(forms, stocks))
+                self._add(reader, available, _missing_form_costs(forms, form_sets))
 
     def _add(self, row: int | None, column: int | None, costs: NDArray[np.float64]) -> None:
         if row is not None and column is not None:
@@ -178,7 +186,7 @@ class _Problem:
             self.factors.append(Factor((only,), costs.reshape(-1)))
 
 
-def _stocks(
+def _form_sets(
     fixed: frozenset[Form], written: frozenset[Form], asked: Iterable[Form]
 ) -> tuple[frozenset[Form], ...]:
     """The sets of forms worth having: all of them, or among many forms the small sets."""
@@ -189,5 +197,9 @@ def _stocks(
 
 
 @lru_cache(maxsize=4096)
-def _shortages(forms: tuple[Form, ...], stocks: tuple[frozenset[Form], ...]) -> NDArray[np.float64]:
-    return np.array([[IMPOSSIBLE * (form not in stock) for stock in stocks] for form in forms])
+def _missing_form_costs(
+    forms: tuple[Form, ...], form_sets: tuple[frozenset[Form], ...]
+) -> NDArray[np.float64]:
+    return np.array(
+        [[IMPOSSIBLE * (form not in available) for available in form_sets] for form in forms]
+    )

@@ -27,15 +27,15 @@ def optimize_layout(graph: Graph, context: Context) -> bool:
     price = TRANSPOSE_PRICE
     for attempt in range(MAX_ATTEMPTS + 1):
         plan = cheapest_plan(network, frozen, price) if attempt < MAX_ATTEMPTS else {}
-        draft = _Draft(graph, network, plan, context)
-        if draft.refused_orders or draft.refused_roots - frozen:
-            frozen |= draft.refused_roots
-            for operator in draft.refused_orders:
+        rebuild = _Rebuild(graph, network, plan, context)
+        if rebuild.refused_orders or rebuild.refused_roots - frozen:
+            frozen |= rebuild.refused_roots
+            for operator in rebuild.refused_orders:
                 operator.orders.remove(plan[operator])
-        elif plan and draft.transposes > sum(len(r.transposes) for r in network.roots.values()):
-            price *= 32  # fewer bytes are no excuse for more Transposes than there were
+        elif plan and rebuild.transposes > sum(len(r.transposes) for r in network.roots.values()):
+            price *= 32  # never leave more Transposes than there were, even if smaller
         else:
-            return not draft.refused_roots and draft.commit()
+            return not rebuild.refused_roots and rebuild.commit()
     return False
 
 
@@ -45,7 +45,7 @@ def convert_nchw_to_nhwc(graph: Graph, context: Context) -> bool:
     return optimize_layout.apply(graph, context)
 
 
-class _Draft:
+class _Rebuild:
     """The nodes that a plan needs, made without touching the graph."""
 
     def __init__(self, graph: Graph, network: Network, plan: Plan, context: Context) -> None:
@@ -53,7 +53,7 @@ class _Draft:
         self.transposes = 0
         self.refused_orders: list[Operator] = []
         self.refused_roots: set[Root] = set()
-        self._stock: dict[Root, dict[Form, tuple[Node, Perm]]] = {}
+        self._available: dict[Root, dict[Form, tuple[Node, Perm]]] = {}
         self._new: list[tuple[Node, Node]] = []  # each with the node whose place it takes
         self._rewired: list[tuple[Node, int, Node]] = []
         self._constants: dict[tuple[Node, Perm], Node] = {}
@@ -106,7 +106,7 @@ class _Draft:
         for given, result in zip(roots, new.results, strict=True):
             if given is not None:
                 held = made if rule else identity(given.rank)  # a call's results differ in rank
-                self._stock[given] = {form_of(given, held): (result, held)}
+                self._available[given] = {form_of(given, held): (result, held)}
 
     def _result_order(self, root: Root, order: Perm) -> Perm:
         """A Reshape can put its axes of size 1 where a reader wants them."""
@@ -123,16 +123,16 @@ class _Draft:
         return made if not fitting or own in (form_of(root, o) for o in fitting) else fitting[0]
 
     def _supply(self, root: Root, order: Perm, read: Read) -> Node:
-        """`root` in `order`, from what is in stock if possible."""
+        """`root` in `order`, from an available form if possible."""
         if stored_constant(root.node):
             return self._constant(root.node, order)
-        stock, form = self._stock[root], form_of(root, order)
-        alike = [each for each in stock if each.memory == form.memory]
-        if form in stock or (alike and read.loose):
-            return stock[form if form in stock else alike[0]][0]
-        copy: Node | None = reshape(stock[alike[0]][0], form.shape) if alike else None
+        available, form = self._available[root], form_of(root, order)
+        alike = [each for each in available if each.memory == form.memory]
+        if form in available or (alike and read.loose):
+            return available[form if form in available else alike[0]][0]
+        copy: Node | None = reshape(available[alike[0]][0], form.shape) if alike else None
         if copy is None:
-            source, held = next(iter(stock.values()))  # never another copy: the two would merge
+            source, held = next(iter(available.values()))  # transpose the root, not a copy of it
             self.transposes += 1
             there = (
                 t for t, its in root.transposes if t.x is source and form_of(root, its) == form
@@ -146,7 +146,7 @@ class _Draft:
             if not self.context.permits(replaced, [copy]):
                 self.refused_roots.add(root)
             self._new.append((copy, read.reader.node))
-        stock[form] = copy, order
+        available[form] = copy, order
         return copy
 
     def _constant(self, node: Node, order: Perm) -> Node:

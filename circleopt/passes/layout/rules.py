@@ -17,12 +17,12 @@ from circleopt.analysis.axes import (
 )
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import reinterprets, rounds_as_image_mean
-from circleopt.analysis.shapes import reshape_target
+from circleopt.analysis.shapes import rank_of, reshape_target, shape_of
 from circleopt.builder.movement import permuted_constant, reshape, reshape_sizes
 from circleopt.nodes import Const, Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.layout.orders import LayoutRule, Move, one_each
-from circleopt.types import DType, Shape
+from circleopt.types import DType
 
 _rule: Table[Callable[[Any], LayoutRule | None]] = Table()
 
@@ -41,21 +41,13 @@ def layout_rule(node: Node) -> LayoutRule | None:
     return describe(node) if node.results else None
 
 
-def _shape(node: Node) -> Shape:
-    return node.type.shape or ()
-
-
-def _rank(node: Node) -> int:
-    return len(_shape(node))
-
-
 def _same_axes(x: Node, rebuild: Callable[[Move], Node], **more: Any) -> LayoutRule:
-    runs = one_each(_rank(x))
+    runs = one_each(rank_of(x))
     return LayoutRule({0: runs}, runs, rebuild, **more)
 
 
 def _dropping(x: Node, axes: Iterable[int], rebuild: Callable[[Move], Node]) -> LayoutRule:
-    return LayoutRule({0: one_each(_rank(x))}, one_each(_rank(x), frozenset(axes)), rebuild)
+    return LayoutRule({0: one_each(rank_of(x))}, one_each(rank_of(x), frozenset(axes)), rebuild)
 
 
 def _gathers(*rows: Node) -> Callable[[Perm], float]:
@@ -70,7 +62,7 @@ def _gathers(*rows: Node) -> Callable[[Perm], float]:
 @_rule(op.Elementwise, op.Select)
 def elementwise(n: Node) -> LayoutRule | None:
     data = {index: x for index, x in enumerate(n.operands) if x is not None}
-    if isinstance(n, op.Select) and any(_rank(x) != _rank(n) for x in data.values()):
+    if isinstance(n, op.Select) and any(rank_of(x) != rank_of(n) for x in data.values()):
         return None
     return _broadcasting(n, data, Move.remade)
 
@@ -83,9 +75,9 @@ def broadcast_to(n: op.BroadcastTo) -> LayoutRule | None:
 
 
 def _broadcasting(n: Node, data: dict[int, Node], finish: Callable[[Move], Node]) -> LayoutRule:
-    rank = _rank(n)
-    runs = {i: one_each(rank, frozenset(range(rank - _rank(x)))) for i, x in data.items()}
-    narrow = {i: x for i, x in data.items() if _rank(x) < rank and set(_shape(x)) - {1}}
+    rank = rank_of(n)
+    runs = {i: one_each(rank, frozenset(range(rank - rank_of(x)))) for i, x in data.items()}
+    narrow = {i: x for i, x in data.items() if rank_of(x) < rank and set(shape_of(x)) - {1}}
     if not narrow:
         return LayoutRule(runs, one_each(rank), finish)
 
@@ -101,13 +93,13 @@ def _broadcasting(n: Node, data: dict[int, Node], finish: Callable[[Move], Node]
         return finish(move._replace(operands=operands))
 
     def offers(order: Perm) -> list[Perm]:
-        return [order] if all(reshape_sizes(_shape(x)) for x in reshaped(order)) else []
+        return [order] if all(reshape_sizes(shape_of(x)) for x in reshaped(order)) else []
 
     return LayoutRule(runs, one_each(rank), rebuild, offers, lambda order: len(reshaped(order)))
 
 
 def _strays(x: Node, order: Perm) -> bool:
-    missing = len(order) - _rank(x)
+    missing = len(order) - rank_of(x)
     return any(axis >= missing for axis in order[:missing])
 
 
@@ -115,12 +107,12 @@ def _widened(x: Node, order: Perm) -> Node:
     """`x`, whose own axes are in order already, with axes of size 1 for those that it lacks."""
     if not _strays(x, order):
         return x
-    missing = len(order) - _rank(x)
+    missing = len(order) - rank_of(x)
     own = iter(range(missing, len(order)))
     spread = [axis if axis < missing else next(own) for axis in order]
     if stored_constant(x):
         return permuted_constant(x, spread)
-    wide = reshape(x, [1 if axis < missing else _shape(x)[axis - missing] for axis in spread])
+    wide = reshape(x, [1 if axis < missing else shape_of(x)[axis - missing] for axis in spread])
     assert wide is not None
     return wide
 
@@ -135,7 +127,7 @@ def along_one_axis(n: Any) -> LayoutRule | None:
     if (axis := named_axis(n)) is None:
         return None
     data = range(len(n.xs)) if n.variadic else [n.operand_names.index("x")]
-    before, after = _rank(n.operands[data[0]]), _rank(n.results[0])
+    before, after = rank_of(n.operands[data[0]]), rank_of(n.results[0])
     rank = max(before, after)
     operand, result = (one_each(rank, frozenset([axis] * (r < rank))) for r in (before, after))
 
@@ -149,7 +141,7 @@ def along_one_axis(n: Any) -> LayoutRule | None:
 def per_axis(n: op.Padded | op.Slice | op.Tile) -> LayoutRule | None:
     names = [name for name in n.operand_names if name not in ("x", "value")]
     rows = [getattr(n, name) for name in names]
-    if any(_shape(each)[:1] != (_rank(n.x),) for each in rows):
+    if any(shape_of(each)[:1] != (rank_of(n.x),) for each in rows):
         return None
 
     def rebuild(move: Move) -> Node:
@@ -160,8 +152,8 @@ def per_axis(n: op.Padded | op.Slice | op.Tile) -> LayoutRule | None:
 
 @_rule(op.StridedSlice)
 def strided_slice(n: op.StridedSlice) -> LayoutRule | None:
-    rank, rows = _rank(n.x), (n.begin, n.end, n.strides)
-    if n.ellipsis_mask or n.new_axis_mask or any(_shape(each) != (rank,) for each in rows):
+    rank, rows = rank_of(n.x), (n.begin, n.end, n.strides)
+    if n.ellipsis_mask or n.new_axis_mask or any(shape_of(each) != (rank,) for each in rows):
         return None
 
     def rebuild(move: Move) -> Node:
@@ -179,7 +171,7 @@ def strided_slice(n: op.StridedSlice) -> LayoutRule | None:
 def gather(n: op.Gather) -> LayoutRule | None:
     if n.batch_dims or stored_constant(n.x):  # a table is best read by its rows
         return None
-    rank, count = _rank(n.x), _rank(n.indices)
+    rank, count = rank_of(n.x), rank_of(n.indices)
     axis = n.axis % rank
     result = (
         *((before,) for before in range(axis)),
@@ -191,10 +183,10 @@ def gather(n: op.Gather) -> LayoutRule | None:
 
 @_rule(op.Squeeze)
 def squeeze(n: op.Squeeze) -> LayoutRule | None:
-    shape = _shape(n.x)
+    shape = shape_of(n.x)
     axes = {axis % len(shape) for axis in n.squeeze_dims or ()}
     axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
-    if len(axes) != len(shape) - _rank(n):
+    if len(axes) != len(shape) - rank_of(n):
         return None
     return _dropping(n.x, axes, lambda m: m.remade(squeeze_dims=sorted(map(m.axis, axes))))
 
@@ -227,7 +219,7 @@ def shape(n: op.Shape) -> LayoutRule:
         sizes = op.Shape(move.operands[0], out_type=n.out_type, type=n.type)
         return op.Gather(sizes, i32(inverse(move.order)), name=n.name)
 
-    return _dropping(n.x, range(_rank(n.x)), rebuild)._replace(extra_ops=_gathers(n))
+    return _dropping(n.x, range(rank_of(n.x)), rebuild)._replace(extra_ops=_gathers(n))
 
 
 # Operators that need their last axes where they are
@@ -236,19 +228,19 @@ def shape(n: op.Shape) -> LayoutRule:
 @_rule(op.Rowwise, op.FullyConnected)
 def rowwise(n: op.Rowwise | op.FullyConnected) -> LayoutRule | None:
     match n:
-        case op.FullyConnected() if not n.keep_num_dims or _shape(n)[:-1] != _shape(n.x)[:-1]:
+        case op.FullyConnected() if not n.keep_num_dims or shape_of(n)[:-1] != shape_of(n.x)[:-1]:
             return None
-        case op.RmsNorm() if _rank(n.gamma) > 1:
+        case op.RmsNorm() if rank_of(n.gamma) > 1:
             return None
-    last = (_rank(n.x) - 1,)
+    last = (rank_of(n.x) - 1,)
     return _same_axes(n.x, Move.remade, offers=lambda order: [order] * (order[-1:] == last))
 
 
 @_rule(op.BatchMatMul)
 def batch_matmul(n: op.BatchMatMul) -> LayoutRule | None:
     """Besides any order of the batch axes, an adjoint flag or a swap of the operands is free."""
-    rank = _rank(n)
-    if n.adj_x or {_rank(n.x), _rank(n.y)} != {rank} or n.type.dtype is not DType.FLOAT32:
+    rank = rank_of(n)
+    if n.adj_x or {rank_of(n.x), rank_of(n.y)} != {rank} or n.type.dtype is not DType.FLOAT32:
         return None
     if any(stored_constant(x) or x.type.dtype is not DType.FLOAT32 for x in (n.x, n.y)):
         return None
@@ -274,11 +266,11 @@ def batch_matmul(n: op.BatchMatMul) -> LayoutRule | None:
 
 @_rule(op.Reshape)
 def regrouping(n: op.Reshape) -> LayoutRule | None:
-    before, after, target = _shape(n.x), _shape(n), reshape_target(n)
+    before, after, target = shape_of(n.x), shape_of(n), reshape_target(n)
     if 0 in before or target is None or len(target) != len(after):
         return None
     sizes = reshape_sizes(after)
-    if sizes is None and (n.shape is None or _shape(n.shape) != (len(after),)):
+    if sizes is None and (n.shape is None or shape_of(n.shape) != (len(after),)):
         return None
 
     def rebuild(move: Move) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.axes import inverse
 from circleopt.analysis.quantization import reinterprets
-from circleopt.analysis.strided_slice import Run, strided_slice_steps
+from circleopt.analysis.slices import Section, Span, section_of
 from circleopt.builder.movement import reshape
 from circleopt.nodes import Node, Reshape, Transpose
 from circleopt.passes.layout.channels import (
@@ -164,19 +164,17 @@ def fuse_space_to_depth(n: op.Concatenation, context: Context) -> bool:
     shape = source and source.type.static_shape
     if not source or not shape or len(shape) != 4 or shape[1] % block or shape[2] % block:
         return False
-    batch, height, width, depth = shape
-    phases: dict[tuple[Run | None, ...], int] = {
-        (Run(0, batch, 1), Run(y, height // block, block), Run(x, width // block, block)): y * block
-        + x
-        for y in range(block)
-        for x in range(block)
-    }
-    places = []
-    for x in n.xs:
-        steps = isinstance(x, op.StridedSlice) and x.x is source and strided_slice_steps(x)
-        if not steps or steps[3:] != [Run(0, depth, 1)] or tuple(steps[:3]) not in phases:
-            return False
-        places.append(phases.pop(tuple(steps[:3])))
+    _, height, width, depth = shape
+    phases = [
+        Section.whole(source)
+        .with_span(1, Span(y, height // block, block if height > block else 1))
+        .with_span(2, Span(x, width // block, block if width > block else 1))
+        for y, x in np.ndindex(block, block)
+    ]
+    sections = [section_of(x) for x in n.xs]
+    if set(sections) != set(phases):
+        return False
+    places = [phases.index(section) for section in sections if section]
     order = inverse([place * depth + channel for place in places for channel in range(depth)])
     weights = [] if places == sorted(places) else weights_after(n)
     if weights is None or n.fused_activation_function is not op.Act.NONE:

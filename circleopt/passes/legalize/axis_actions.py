@@ -9,8 +9,10 @@ from circleopt import nodes as op
 from circleopt.analysis.axes import axis_field, named_axes, named_axis
 from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import data_operands, rounds_as_image_mean
-from circleopt.analysis.strided_slice import Run, strided_slice_steps
-from circleopt.builder.movement import reshape, reshape_sizes
+from circleopt.analysis.shapes import rank_of
+from circleopt.analysis.slices import Section, Span, section_of
+from circleopt.builder.movement import reshape
+from circleopt.builder.slices import sliced
 from circleopt.nodes import Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.shape_infer import typed
@@ -23,6 +25,12 @@ class Inexpressible(Exception):
     """No constant can say a shape, or a quantized axis would be lost."""
 
 
+def required(built: Node | None) -> Node:
+    if built is None:
+        raise Inexpressible
+    return built
+
+
 def view(x: Node, shape: Sequence[Dim] | None) -> Node:
     """`x` under another shape, reading past the Reshapes that made it."""
     typed(x)
@@ -30,9 +38,7 @@ def view(x: Node, shape: Sequence[Dim] | None) -> Node:
         if x.x.type.quantization != x.type.quantization:
             break
         x = x.x
-    if (reshaped := reshape(x, shape)) is None:
-        raise Inexpressible
-    return reshaped
+    return required(reshape(x, shape))
 
 
 class Axis(NamedTuple):
@@ -120,7 +126,7 @@ def _elementwise(n: Node) -> Form:
 
 @form_of(op.Softmax, op.LogSoftmax, op.L2Normalization)
 def _rowwise(n: op.Rowwise) -> Form:
-    return Form([n.x], {_rank(n.x) - 1: "row"}, lambda xs, _: n.with_fields(x=xs[0]))
+    return Form([n.x], {rank_of(n.x) - 1: "row"}, lambda xs, _: n.with_fields(x=xs[0]))
 
 
 @form_of(op.FullyConnected)
@@ -130,12 +136,12 @@ def _dense(n: op.FullyConnected) -> Form | None:
         or n.x.type.shape[-1] != n.weights.type.shape[-1]
     ):
         return None
-    return Form([n.x], {_rank(n.x) - 1: "row"}, lambda xs, _: n.with_fields(x=xs[0]))
+    return Form([n.x], {rank_of(n.x) - 1: "row"}, lambda xs, _: n.with_fields(x=xs[0]))
 
 
 @form_of(op.BatchMatMul)
 def _product(n: op.BatchMatMul) -> Form:
-    rank = max(_rank(n.x), _rank(n.y))
+    rank = max(rank_of(n.x), rank_of(n.y))
     actions = {rank - 2: "rows", rank - 1: "columns"}
     return Form([n.x, n.y], actions, lambda xs, _: n.with_operands(xs))
 
@@ -217,62 +223,23 @@ def _gather(n: op.Gather) -> Form | None:
         flat = view(n.indices, [n.indices.type.element_count])
         return n.with_fields(x=xs[0], indices=flat, axis=_where(actions)[0])
 
-    return None if n.batch_dims else Form([n.x], {n.axis % max(1, _rank(n.x)): "pick"}, build)
-
-
-def taken(n: op.Slice | op.StridedSlice) -> dict[int, range] | None:
-    """The indices that a slice takes, along each axis of which it does not take all."""
-    shape = n.x.type.shape or ()
-    if isinstance(n, op.StridedSlice):
-        runs = [run for run in strided_slice_steps(n) or () if run]
-    else:
-        bounds = zip(ints(n.begin) or (), ints(n.size) or (), shape, strict=False)
-        runs = [Run(a, dim.sub(whole, a) if count < 0 else count, 1) for a, count, whole in bounds]
-    ranges = {}
-    for axis, (run, whole) in enumerate(zip(runs, shape, strict=False)):
-        match run, whole:
-            case Run(0, length, 1), _ if length == whole and whole is not None:
-                pass
-            case Run(int(start), int(length), stride), int() if length:
-                ranges[axis] = range(start, start + length * stride, stride)
-            case _:
-                return None
-    return ranges if len(runs) == len(shape) else None
-
-
-def sliced(x: Node, ranges: list[range | None]) -> Node:
-    """A Slice where that can say it, or else a StridedSlice."""
-    begin = i32(0 if r is None else r.start for r in ranges)
-    if all(r is None or r.step == 1 or len(r) == 1 for r in ranges):
-        whole = reshape_sizes(x.type.shape) or [-1] * len(ranges)
-        sizes = (size if r is None else len(r) for r, size in zip(ranges, whole, strict=True))
-        return op.Slice(x, begin, i32(sizes))
-    ends = [-1 if r is None else r[-1] + (1 if r.step > 0 else -1) for r in ranges]
-    return op.StridedSlice(
-        x,
-        begin,
-        i32(max(end, 0) for end in ends),
-        i32(1 if r is None else r.step for r in ranges),
-        end_mask=sum(1 << axis for axis, end in enumerate(ends) if end < 0),
-    )
+    return None if n.batch_dims else Form([n.x], {n.axis % max(1, rank_of(n.x)): "pick"}, build)
 
 
 @form_of(op.Slice, op.StridedSlice)
 def _slice(n: op.Slice | op.StridedSlice) -> Form | None:
-    def join(outer: range | None, inner: range | None, size: Dim) -> range | None:
+    def join(outer: Span | None, inner: Span | None, size: Dim) -> Span | None:
         if outer is None or not isinstance(size, int):
             return None
-        first = outer.start * size
-        if len(outer) == 1:
-            inner = inner or range(size)
-            return range(first + inner.start, first + inner.stop, inner.step)
-        return range(first, outer.stop * size) if inner is None and outer.step == 1 else None
+        if outer.length == 1:
+            return (inner or Span(0, size)).within(Span(outer.start * size, size))
+        whole_rows = inner is None and outer.stride == 1
+        return Span(outer.start * size, dim.mul(outer.length, size)) if whole_rows else None
 
-    ranges = taken(n)
-    if ranges is None:
+    def build(xs: list[Node], actions: list[Any]) -> Node:
+        spans = zip(actions, Section.whole(xs[0]).spans, strict=True)
+        return required(sliced(Section(xs[0], tuple(cut or whole for cut, whole in spans))))
+
+    if (section := section_of(n)) is None:
         return None
-    return Form([n.x], ranges, lambda xs, actions: sliced(xs[0], actions), join, True)
-
-
-def _rank(x: Node) -> int:
-    return x.type.rank or 0
+    return Form([n.x], {axis: section.spans[axis] for axis in section.cut_axes}, build, join, True)

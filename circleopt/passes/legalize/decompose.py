@@ -1,4 +1,4 @@
-"""Operators spelled out in simpler ones, for devices that lack them."""
+"""Decompositions that circle2circle has flags for."""
 
 from __future__ import annotations
 

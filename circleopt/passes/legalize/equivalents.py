@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,12 +14,14 @@ from circleopt import nodes as op
 from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
 from circleopt.analysis.axes import named_axes, permutation
 from circleopt.analysis.constants import ints
+from circleopt.analysis.slices import section_of
 from circleopt.builder.calls import inlined
 from circleopt.builder.decompositions import expanded
 from circleopt.builder.movement import transpose
+from circleopt.builder.slices import sliced
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
-from circleopt.passes.legalize.axis_actions import Inexpressible, sliced, taken, view
+from circleopt.passes.legalize.axis_actions import Inexpressible, required, view
 from circleopt.passes.legalize.decompose import decompose_hardswish, decompose_softmax
 from circleopt.targets.constraints import channel_multiplier
 from circleopt.types import Dim, DType, Type, dim
@@ -192,7 +193,7 @@ def _without_adjoints(n: op.BatchMatMul) -> Ways:
 
 @_ways(op.View)
 def _as_reshape(n: op.View) -> Ways:
-    """Also reads past the Reshape before it, which is how a lowered chain loses its seams."""
+    """Also reads past the Reshape before it, which removes those between lowered operators."""
     fixed = isinstance(n, op.Reshape) and isinstance(n.shape, Const | None)
     direct = view(n.x, n.type.shape)
     if not fixed or n.x not in direct.operands:
@@ -262,27 +263,23 @@ def _unpack(n: op.Unpack) -> Ways:
 
 @_ways(op.Split, op.SplitV)
 def _split(n: op.Split | op.SplitV) -> Ways:
-    shape = n.x.type.static_shape
-    for axis in named_axes(n) or ():
-        lengths = [_shape(part)[axis] for part in n.results]
-        if shape and all(lengths):
-            ranges = (range(a, b) for a, b in pairwise(accumulate(lengths, initial=0)))
-            yield [
-                sliced(n.x, [r if i == axis else None for i in range(len(shape))]) for r in ranges
-            ]
+    yield [required((section := section_of(part)) and sliced(section)) for part in n.results]
 
 
 @_ways(op.Slice, op.StridedSlice)
 def _slice(n: op.Slice | op.StridedSlice) -> Ways:
     """A Gather or part of a SplitV for each axis. Slices that share out a tensor share that."""
-    x = n.x
-    for axis, kept in (taken(n) or {}).items():
-        if kept.step == 1:
-            lengths = [kept.start, len(kept), _shape(n.x)[axis] - kept.stop]
+    x, section = n.x, section_of(n)
+    for axis in section.cut_axes if section else ():
+        span: Any = section and section.spans[axis]
+        lengths = [span.start, span.length, dim.sub(_shape(n.x)[axis], span.stop)]
+        if not all(isinstance(length, int) for length in lengths):
+            return
+        if span.stride == 1:
             parts = [length for length in lengths if length]
-            x = op.SplitV(x, i32(parts), i32(axis), num_splits=len(parts)).results[kept.start > 0]
+            x = op.SplitV(x, i32(parts), i32(axis), num_splits=len(parts)).results[span.start > 0]
         else:
-            x = op.Gather(x, i32(kept), axis=axis)
+            x = op.Gather(x, i32(range(span.start, span.stop, span.stride)), axis=axis)
     if x is not n.x:
         yield view(x, n.type.shape)
 

@@ -29,7 +29,7 @@ Replacements = Sequence[Node]
 
 
 def _with_callees(graph: Graph) -> Iterator[tuple[Graph, Node]]:
-    """A callee's turn comes after its caller's, which may inline it."""
+    """The nodes of a graph and of its callees, which the graph may inline before their turn."""
     homes = (home for home in reachable_graphs([graph]) if not home.protected)
     return ((home, node) for home in homes for node in home.nodes)
 
@@ -57,10 +57,10 @@ def inline_buffers(graph: Graph) -> bool:
 
 @graph_pass
 def separate_outputs(graph: Graph) -> bool:
-    """Add now the Reshapes that saving would add, so that the target has its say on them."""
-    crowded = bool(outputs.crowded_outputs(graph))
+    """Add now the Reshapes that saving would add, so that the target judges them too."""
+    aliased = bool(outputs.aliased_outputs(graph))
     outputs.separate_outputs(graph)
-    return crowded
+    return aliased
 
 
 def legalizing_stages(stages: Sequence[Sequence[Pass]], target: Target) -> list[list[Pass]]:
@@ -168,7 +168,5 @@ def _candidates(node: Node) -> Iterator[Replacements]:
         for found in chain(at_other_ranks(node), equivalents(node)):
             replacements = found.results if isinstance(found, Node) else found
             read = {x for new in unattached(replacements) for x in new.operands}
-            if not {*replacements, *read} & set(
-                node.results
-            ):  # what still reads the node is no cure
+            if not {*replacements, *read} & set(node.results):  # it must not read the node itself
                 yield [typed(replacement) for replacement in replacements]

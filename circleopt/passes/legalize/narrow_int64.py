@@ -33,7 +33,7 @@ _READERS = (
 )  # fmt: skip
 
 
-class _Twin(NamedTuple):
+class _Narrowed(NamedTuple):
     node: Node
     """Gives the same values as int32."""
     range: Range
@@ -43,7 +43,7 @@ class _Twin(NamedTuple):
 
 def narrow_int64(graph: Graph, target: Target, context: Context) -> bool:
     """Build an int32 twin of each int64 tensor, and use it where that ends a rejection."""
-    twins: dict[Node | None, _Twin] = {}
+    narrowed: dict[Node | None, _Narrowed] = {}
     changed = False
 
     def suits(new: Node) -> bool:
@@ -52,18 +52,24 @@ def narrow_int64(graph: Graph, target: Target, context: Context) -> bool:
 
     for node in graph.ordered():
         wide = node.type.dtype is DType.INT64 and not node.type.quantization
-        read = [twins[x] for x in node.operands if x in twins]
+        read = [narrowed[x] for x in node.operands if x in narrowed]
         if node.graph is None or not (wide or read) or (node.code and node.stateful):
             continue
         spares = bool(node.code and target.faults(node)) + max([0, *(t.spares for t in read)])
-        if wide and (span := _range(node, twins)) and _INT32[0] <= span[0] <= span[1] <= _INT32[1]:
-            if suits(twin := _narrowed(node, twins)):
-                twins[node] = _Twin(twin, span, spares)
-        elif spares and read and _reads_either(node, twins):
-            new = node.with_operands([twins[x].node if x in twins else x for x in node.operands])
+        if (
+            wide
+            and (span := _range(node, narrowed))
+            and _INT32[0] <= span[0] <= span[1] <= _INT32[1]
+        ):
+            if suits(twin := _narrowed(node, narrowed)):
+                narrowed[node] = _Narrowed(twin, span, spares)
+        elif spares and read and _reads_either(node, narrowed):
+            new = node.with_operands(
+                [narrowed[x].node if x in narrowed else x for x in node.operands]
+            )
             changed |= suits(new) and try_replace(node, new, context, legalizing=True)
     # What is still read as int64, by the caller for one, is widened again at the end.
-    for original, (narrow, _, spares) in reversed(twins.items()):
+    for original, (narrow, _, spares) in reversed(narrowed.items()):
         if original and original.graph and spares:
             widened = op.Cast(narrow, type=original.type)
             if suits(widened) or spares > 1:
@@ -71,19 +77,19 @@ def narrow_int64(graph: Graph, target: Target, context: Context) -> bool:
     return changed
 
 
-def _reads_either(node: Node, twins: dict[Node | None, _Twin]) -> bool:
+def _reads_either(node: Node, narrowed: dict[Node | None, _Narrowed]) -> bool:
     if isinstance(node, op.Comparison):
-        return node.x in twins and node.y in twins
+        return node.x in narrowed and node.y in narrowed
     data = node.value if isinstance(node, op.Fill) else getattr(node, "x", None)
-    narrows_data = data in twins or isinstance(node, op.Concatenation | op.Pack | op.OneHot)
+    narrows_data = data in narrowed or isinstance(node, op.Concatenation | op.Pack | op.OneHot)
     return isinstance(node, _READERS) and (isinstance(node, op.Cast) or not narrows_data)
 
 
-def _range(n: Node, twins: dict[Node | None, _Twin]) -> Range | None:
+def _range(n: Node, narrowed: dict[Node | None, _Narrowed]) -> Range | None:
     def hull(*nodes: Node) -> Range | None:
-        if not all(x in twins for x in nodes):
+        if not all(x in narrowed for x in nodes):
             return None
-        return min(twins[x].range[0] for x in nodes), max(twins[x].range[1] for x in nodes)
+        return min(narrowed[x].range[0] for x in nodes), max(narrowed[x].range[1] for x in nodes)
 
     match n:
         case Const() if n.array.size:
@@ -102,14 +108,16 @@ def _range(n: Node, twins: dict[Node | None, _Twin]) -> Range | None:
             return hull(x, y)
         case op.Binary(x, y) if type(n) in _ARITHMETIC and hull(x, y):
             if activation_of(n) is op.Act.NONE:
-                ends = [_ARITHMETIC[type(n)](a, b) for a in twins[x].range for b in twins[y].range]
+                ends = [
+                    _ARITHMETIC[type(n)](a, b) for a in narrowed[x].range for b in narrowed[y].range
+                ]
                 return min(ends), max(ends)
-        case op.FloorDiv(x, y) | op.FloorMod(x, y) if hull(x, y) and twins[y].range[0] > 0:
-            low, high = twins[x].range
+        case op.FloorDiv(x, y) | op.FloorMod(x, y) if hull(x, y) and narrowed[y].range[0] > 0:
+            low, high = narrowed[x].range
             modulo = isinstance(n, op.FloorMod)
-            return (0, twins[y].range[1]) if modulo else (min(low, 0), max(high, 0))
-        case op.Sum(x) | op.Cumsum(x) if x in twins:
-            low, high = twins[x].range
+            return (0, narrowed[y].range[1]) if modulo else (min(low, 0), max(high, 0))
+        case op.Sum(x) | op.Cumsum(x) if x in narrowed:
+            low, high = narrowed[x].range
             if isinstance(count := x.type.element_count, int):
                 return min(low, 0) * count, max(high, 0) * count
         case op.Selects() | op.Concatenation() | op.Pack():
@@ -117,9 +125,9 @@ def _range(n: Node, twins: dict[Node | None, _Twin]) -> Range | None:
     return None
 
 
-def _narrowed(n: Node, twins: dict[Node | None, _Twin]) -> Node:
+def _narrowed(n: Node, narrowed: dict[Node | None, _Narrowed]) -> Node:
     narrow = Type(DType.INT32, n.type.shape)
-    operands = [twins[x].node if x in twins else x for x in n.operands]
+    operands = [narrowed[x].node if x in narrowed else x for x in n.operands]
     match n, operands:
         case Const(), _:
             return Const.computed(narrow, lambda: n.array, n.name)

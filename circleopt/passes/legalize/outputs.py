@@ -9,15 +9,15 @@ from circleopt.nodes import Const, Node, Output, i32
 from circleopt.shape_infer import typed
 
 
-def crowded_outputs(graph: Graph) -> list[Output]:
-    """The outputs whose value already goes by another public name; a tensor has only one."""
+def aliased_outputs(graph: Graph) -> list[Output]:
+    """The outputs whose tensor already has another public name. A tensor can have only one."""
     names: dict[Node, str] = {node: node.name for node in graph.inputs}
     return [n for n in graph.outputs if n.name and names.setdefault(n.x, n.name) != n.name]
 
 
 def separate_outputs(graph: Graph) -> None:
     copies: dict[tuple[Node, str], Node] = {}
-    for output in crowded_outputs(graph):
+    for output in aliased_outputs(graph):
         x = output.x
         if (x, output.name) not in copies:
             copy = copies[x, output.name] = typed(_copy(x, graph))
@@ -26,7 +26,7 @@ def separate_outputs(graph: Graph) -> None:
 
 
 def _copy(x: Node, graph: Graph) -> Node:
-    """Another tensor with the value of `x`, that repeats nothing which a second run could merge."""
+    """A second tensor with the value of `x`, built so that a second run leaves it alone."""
     if isinstance(x, Const):
         return x.with_fields(name=f"{x.name}'")
     if isinstance(x, op.Reshape):

@@ -27,11 +27,11 @@ from circleopt.types.dtype import Array
 GROWTH_PER_FOLD = 64 << 10
 GROWTH_PER_GRAPH = 16 << 20
 LARGEST_DENSE_BYTES = 1 << 31
-_LONGEST_RECIPE = 8  # operators that are run again whenever a large constant is read
+_LONGEST_LAZY_CHAIN = 8  # operators that are run again whenever a large constant is read
 
-# Kernels that turn down no values, so that they need not run until their result is wanted.
-_ALWAYS_ANSWER = (op.Dequantize, op.Slice, op.Concatenation, op.Pack, op.Split, op.SplitV)
-_ALWAYS_ANSWER_ON_FLOATS = (op.Add, op.Sub, op.Mul, op.Div, op.Neg, op.Cast)
+# Kernels that accept any values, so their evaluation can wait until the result is read.
+_TOTAL = (op.Dequantize, op.Slice, op.Concatenation, op.Pack, op.Split, op.SplitV)
+_TOTAL_ON_FLOATS = (op.Add, op.Sub, op.Mul, op.Div, op.Neg, op.Cast)
 
 
 @rewrite(*kernel.entries)
@@ -40,7 +40,7 @@ def fold_constants(n: Node, context: Context) -> Sequence[Node] | None:
     for operand in n.operands:
         if not isinstance(operand, Const | None):
             return None
-    # Weights stay small. But XNNPACK takes their Dequantize for a constant, and so for no output.
+    # Keep weights quantized, unless the Dequantize is an output: XNNPACK would never write it.
     if isinstance(n, op.Dequantize) and not any(isinstance(user, op.Output) for user in n.users):
         return None
     if not _is_foldable(n):
@@ -104,7 +104,7 @@ def fold_reshape_target(n: op.Reshape) -> Node | None:
     target, shape = reshape_target(n), n.type.shape
     if target is None or shape is None:
         return None
-    # A declared size can be a stand-in; one that the operands imply cannot.
+    # A declared size may be a placeholder, so trust only sizes that follow from the operands.
     implied = n.x.type.element_count is not None and target.count(None) + target.count(-1) == 1
     known = shape if implied else [None if size == -1 else size for size in target]
     return reshape(n.x, known)
@@ -129,7 +129,7 @@ def _is_foldable(n: Node) -> bool:
 
 
 def _growth(n: Node) -> int:
-    """The bytes that folding adds. An operand's readers share the credit for freeing it."""
+    """The bytes that folding adds. Each user of an operand is credited a share of its size."""
     freed = sum(x.data.size // len(x.uses) for x in n.operands if isinstance(x, Const))
     if n.results[0].type.dtype is DType.STRING:
         return 0 if isinstance(n, op.Slice | op.StridedSlice) else GROWTH_PER_FOLD + 1
@@ -137,14 +137,14 @@ def _growth(n: Node) -> int:
 
 
 def _folded(n: Node) -> list[Const] | None:
-    """The results of `n` as constants. Large ones are only a recipe, so that weights stream."""
+    """The results of `n` as constants. Large ones are computed lazily, so weights stream."""
     if isinstance(n, op.View) and isinstance(n.x, Const):
         return [Const(n.x.data, type=n.type)]
     length = 1 + sum(x.data.steps for x in n.operands if isinstance(x, Const))
     large = sum(result.type.byte_count() for result in n.results) >= DEFERRED_FROM_BYTES
-    sure = isinstance(n, _ALWAYS_ANSWER)
-    sure |= isinstance(n, _ALWAYS_ANSWER_ON_FLOATS) and n.type.dtype is DType.FLOAT32
-    deferred = large and length <= _LONGEST_RECIPE
+    sure = isinstance(n, _TOTAL)
+    sure |= isinstance(n, _TOTAL_ON_FLOATS) and n.type.dtype is DType.FLOAT32
+    deferred = large and length <= _LONGEST_LAZY_CHAIN
     if not (deferred and sure):
         arrays = _results(n, n.operands)
         if arrays is None or [a.shape for a in arrays] != [r.type.shape for r in n.results]:

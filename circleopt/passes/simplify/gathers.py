@@ -13,7 +13,7 @@ from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import data_operands
 from circleopt.analysis.slices import Section, Span, section_of
 from circleopt.builder.movement import reshape
-from circleopt.builder.slices import taken
+from circleopt.builder.slices import sliced
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.simplify.arithmetic import is_all
 from circleopt.rewriting.passes import rewrite
@@ -46,7 +46,7 @@ def simplify_gather_nd(n: op.GatherNd) -> Node | None:
     order = np.ravel_multi_index(tuple(places - np.array(low)[:, None]), extent)
     if order.size == math.prod(extent.tolist()) and (order == np.arange(order.size)).all():
         spans = (*map(Span, low, extent.tolist()), *Section.whole(n.x).spans[depth:])
-        return taken(Section(n.x, spans), shape)
+        return sliced(Section(n.x, spans), shape)
     wide = [axis for axis in range(depth) if sizes[axis] != 1]
     if len(wide) != 1:
         return None
@@ -93,7 +93,7 @@ def merge_into_gather(n: Node) -> Node | None:
     if n.type.dtype is not DType.FLOAT32 or n.type.static_shape is None:
         return None
     if len(n.uses) == 1 and isinstance(n.users[0], op.Reshape):
-        return None  # from there, the Gather may make that Reshape needless too
+        return None  # match at that Reshape, which the Gather may absorb too
     source, region = _region(n)
     copying = [x for x in region if not isinstance(x, op.Reshape)]
     slow = any(isinstance(x, op.BroadcastTo) for x in copying)
@@ -109,7 +109,7 @@ def merge_into_gather(n: Node) -> Node | None:
 
 
 def _region(root: Node) -> tuple[Node, list[Node]]:
-    """A value, and the most operators that make only `root`, of only that value; last first."""
+    """The largest single-input, single-output region ending in `root`: its input and its nodes."""
     region: list[Node] = []
     reads = {root: len(root.uses)}  # by the region, of each value just outside it
     best = root, 0

@@ -12,7 +12,7 @@ from circleopt.analysis.quantization import has_one_scale
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, section_of
 from circleopt.builder.movement import reshape
-from circleopt.builder.slices import taken
+from circleopt.builder.slices import sliced
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.simplify.regrouping import moved_axes
@@ -44,7 +44,7 @@ def hoist_slice(n: Node) -> Node | None:
         return None
     if sum(not isinstance(need.source, Const) for need in cut) > 1 and _share(section) > 1 / 4:
         return None  # the second slice would cost what the first saves
-    parts = {need: taken(need) for need in needs}
+    parts = {need: sliced(need) for need in needs}
     if None in parts.values():
         return None
     operands = [*(parts[need] for need in needs), *source.operands[len(needs) :]]

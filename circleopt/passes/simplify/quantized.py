@@ -47,10 +47,10 @@ def remove_exact_requantization(n: op.Quantize | op.Dequantize) -> Node | None:
             _same_values(x, n) or (x.type.dtype is DType.FLOAT32 and len(inner.uses) == 1)
         ):
             return _requantized(x, n)
-    return _without_detour(n)
+    return _without_float_round_trip(n)
 
 
-def _without_detour(n: op.Quantize) -> Node | None:
+def _without_float_round_trip(n: op.Quantize) -> Node | None:
     """`n`, where what led to it from a Dequantize only picked elements, as integers can be too."""
     chain: list[Node] = []
     node = n.x

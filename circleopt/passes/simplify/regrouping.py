@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from circleopt import nodes as op
 from circleopt.analysis.axes import axis_groups, named_axes
 from circleopt.analysis.constants import ints
-from circleopt.analysis.shapes import replaced
+from circleopt.analysis.shapes import replaced, shape_of
 from circleopt.nodes import Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.simplify.arithmetic import is_exact_in_any_order
@@ -30,10 +30,6 @@ The shapes of the operator and of its operands are all known.
 """
 
 
-def _shape(node: Node) -> Shape:
-    return node.type.shape or ()
-
-
 def _broadcast_operand(shape: Shape, old: Shape, new: Shape) -> Shape | None:
     """The shape that broadcasts to `new` as `shape` does to `old`."""
     if shape == old:
@@ -52,11 +48,11 @@ def _broadcast_operand(shape: Shape, old: Shape, new: Shape) -> Shape | None:
 
 @regrouped(op.Elementwise)
 def _elementwise(n: Node, given: Node, new: Shape) -> Form | None:
-    old = _shape(n)
+    old = shape_of(n)
     if given.type.element_count != n.type.element_count:
         return None
     shapes: Any = tuple(
-        new if x is given else _broadcast_operand(_shape(x), old, new) for x in n.operands if x
+        new if x is given else _broadcast_operand(shape_of(x), old, new) for x in n.operands if x
     )
     if None in shapes:
         return None
@@ -71,40 +67,40 @@ def _fixed(n: Node, given: Node, new: Shape) -> None:
 
 @regrouped(op.Rowwise)
 def _rowwise(n: op.Rowwise, given: Node, new: Shape) -> Form | None:
-    fits = given in (n, n.x) and new[-1:] == _shape(n)[-1:]
+    fits = given in (n, n.x) and new[-1:] == shape_of(n)[-1:]
     return Form((new,), new) if fits and not n.circle_only else None
 
 
 @regrouped(op.FullyConnected)
 def _fully_connected(n: op.FullyConnected, given: Node, new: Shape) -> Form | None:
-    outputs, inputs = _shape(n.weights)
+    outputs, inputs = shape_of(n.weights)
     if given not in (n, n.x) or len(new) < 2 or new[-1] != (outputs if given is n else inputs):
         return None
-    if given is n.x and len(_shape(n)) == 2:
-        return Form((new,), _shape(n), {"keep_num_dims": False})
+    if given is n.x and len(shape_of(n)) == 2:
+        return Form((new,), shape_of(n), {"keep_num_dims": False})
     keeps = n.keep_num_dims or len(new) > 2
     return Form(((*new[:-1], inputs),), (*new[:-1], outputs), {"keep_num_dims": keeps})
 
 
 @regrouped(op.BatchMatMul)
 def _batch_matmul(n: op.BatchMatMul, given: Node, new: Shape) -> Form | None:
-    old, batch = _shape(n)[:-2], new[:-2]
-    if new[-2:] != _shape(given)[-2:] or dim.mul(*old) != dim.mul(*batch):
+    old, batch = shape_of(n)[:-2], new[:-2]
+    if new[-2:] != shape_of(given)[-2:] or dim.mul(*old) != dim.mul(*batch):
         return None
     shapes = []
     for x in (n.x, n.y):
-        own = batch if x is given else _broadcast_operand(_shape(x)[:-2], old, batch)
+        own = batch if x is given else _broadcast_operand(shape_of(x)[:-2], old, batch)
         if own is None:
             return None
-        shapes.append(own + _shape(x)[-2:])
+        shapes.append(own + shape_of(x)[-2:])
     return (
-        Form(tuple(shapes), batch + _shape(n)[-2:]) if max(map(len, shapes)) == len(new) else None
+        Form(tuple(shapes), batch + shape_of(n)[-2:]) if max(map(len, shapes)) == len(new) else None
     )
 
 
 @regrouped(op.Reduce)
 def _reduce(n: op.Reduce, given: Node, new: Shape) -> Form | None:
-    old, axes = _shape(n.x), set(named_axes(n) or ())
+    old, axes = shape_of(n.x), set(named_axes(n) or ())
     if not axes or not is_exact_in_any_order(n):
         return None
     if given is n:
@@ -127,14 +123,14 @@ def _reduced(shape: Shape, axes: set[int], keep_dims: bool) -> Shape:
 
 def moved_axes(given: Node, new: Shape, axes: list[int]) -> list[int] | None:
     """Where these axes of `given` are in its new shape, if each is still an axis of its own."""
-    groups = axis_groups(_shape(given), new)
+    groups = axis_groups(shape_of(given), new)
     places = {before[0]: after[0] for before, after in groups if len(before) == len(after) == 1}
     return [places[axis] for axis in axes] if all(axis in places for axis in axes) else None
 
 
 def _resized(new: Shape, like: Node, axes: list[int], moved: list[int]) -> Shape:
     for axis, place in zip(axes, moved, strict=True):
-        new = replaced(new, place, _shape(like)[axis])
+        new = replaced(new, place, shape_of(like)[axis])
     return new
 
 
@@ -151,7 +147,7 @@ def _concatenation(n: op.Concatenation, given: Node, new: Shape) -> Form | None:
 def _margins(n: op.Padded | op.Slice, given: Node, new: Shape) -> Form | None:
     """Operators that change the sizes of some axes, and are told where the old elements start."""
     starts = ints(n.begin) if isinstance(n, op.Slice) else (ints(n.paddings) or ())[::2]
-    before, after = _shape(n.x), _shape(n)
+    before, after = shape_of(n.x), shape_of(n)
     axes = [axis for axis, size in enumerate(before) if size != after[axis]]
     moved = moved_axes(given, new, axes) if starts and given in (n, n.x) else None
     if not moved or not starts or not all(isinstance(after[axis], int) for axis in axes):

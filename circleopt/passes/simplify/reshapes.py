@@ -73,7 +73,7 @@ def _form(n: Node, given: Node, new: Shape) -> Form | None:
 
 
 def _output_count(n: Node) -> int:
-    """Each output needs a tensor of its own, so there a Reshape may have to stay."""
+    """How many outputs `n` or its Reshapes give. Each needs a tensor of its own."""
     tensors = [n, *filter(_is_view, n.users)]
     return sum(isinstance(user, op.Output) for x in tensors for user, _ in x.uses)
 

@@ -23,7 +23,7 @@ def common_subexpression_elimination(n: Node) -> Sequence[Node] | None:
     """Run an operator once where several with the same operands and options give the same."""
     if not n.code:
         return None
-    # A twin reads every operand that is no constant, so look among the fewest readers.
+    # A duplicate reads the same non-constant operands: search the users of the least used one.
     pivot = None
     for x in n.operands:
         if x is not None and not isinstance(x, Const):
@@ -34,12 +34,12 @@ def common_subexpression_elimination(n: Node) -> Sequence[Node] | None:
     pivot = pivot or next(filter(None, n.operands), None)
     for other, _ in islice(pivot.uses, _COMPARED_READERS) if pivot else ():
         earlier = type(other) is type(n) and other is not n and other.position <= n.position
-        if earlier and _are_twins(n, other):
+        if earlier and _are_duplicates(n, other):
             return other.results
     return None
 
 
-def _are_twins(a: Node, b: Node) -> bool:
+def _are_duplicates(a: Node, b: Node) -> bool:
     if len(a.operands) != len(b.operands):
         return False
     swaps = isinstance(a, op.Commutative) and not a.type.quantization
@@ -53,7 +53,7 @@ def _are_twins(a: Node, b: Node) -> bool:
 
 
 def _options(n: Node) -> object:
-    """The options that matter: a Cast's, and a Reshape's beside a vector, only repeat a fact."""
+    """The options to compare. Those of a Cast or a static Reshape only repeat the result's type."""
     repeats = isinstance(n, op.Reshape) and n.shape is not None and n.type.static_shape is not None
     return None if repeats or isinstance(n, op.Cast) else n.options
 
@@ -84,7 +84,7 @@ def share_sizes(graph: Graph, context: Context) -> bool:
 
 
 def _only_copies(n: Node) -> bool:
-    """Whether it is the Shape that saving adds, to give an output a tensor of its own."""
+    """Whether `n` is a Shape that saving adds, to give an output a tensor of its own."""
     return isinstance(n, op.Shape) and all(
         isinstance(user, op.Reshape) and user.x is n.x for user in n.users
     )
@@ -96,7 +96,7 @@ def remove_duplicate_const(graph: Graph) -> bool:
     groups: Iterable[list[Const]] = [
         [n for n in graph.nodes if isinstance(n, Const) and _is_shareable(n)]
     ]
-    # Each key is dearer than the last, so that few weights are ever read.
+    # Compare cheap keys first, so that weights are read only on a tie.
     for key in (_description, _sample, _checksum):
         groups = _split(groups, key)
     changed = False

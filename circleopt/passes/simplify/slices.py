@@ -11,7 +11,7 @@ from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, Span, section_of
 from circleopt.builder.movement import reshape
-from circleopt.builder.slices import taken
+from circleopt.builder.slices import sliced
 from circleopt.nodes import Act, Node, i32
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import local_pass, rewrite
@@ -61,11 +61,13 @@ def _look_through(section: Section) -> Node | None:
             spans = list(section.spans)
             chosen = spans.pop(axis)
             if chosen.length == 1 and known_shape(xs[chosen.start]) is not None:
-                return taken(Section(xs[chosen.start], tuple(spans)))
+                return sliced(Section(xs[chosen.start], tuple(spans)))
         case op.Pad() | op.PadV2():
             return _from_padded(section, source)
         case op.Slice() | op.StridedSlice() if outer := plain_section(source):
-            return taken(Section(outer.source, tuple(map(Span.within, section.spans, outer.spans))))
+            return sliced(
+                Section(outer.source, tuple(map(Span.within, section.spans, outer.spans)))
+            )
     return None
 
 
@@ -80,7 +82,7 @@ def _from_parts(section: Section, joined: op.Concatenation) -> Node | None:
     for x, start, size in zip(joined.xs, starts, sizes, strict=False):
         if start <= first and last < start + size:
             inner = section.with_span(axis, span._replace(start=span.start - start))
-            return taken(Section(x, inner.spans))
+            return sliced(Section(x, inner.spans))
     if section.cut_axes == [axis] and span.stride == 1 and {first, last + 1} <= set(starts):
         return joined.with_fields(xs=joined.xs[starts.index(first) : starts.index(last + 1)])
     return None
@@ -98,7 +100,7 @@ def _from_padded(section: Section, pad: op.Padded) -> Node | None:
     if all(
         0 <= end < size for span, size in pairs for end in (span.start, span.stop - span.stride)
     ):
-        return taken(Section(pad.x, tuple(spans)))
+        return sliced(Section(pad.x, tuple(spans)))
     rows = [(-span.start, span.stop - size) for span, size in pairs]
     if min(map(min, rows)) >= 0 and all(span.stride == 1 for span in spans):
         return pad.with_fields(paddings=i32(rows))
@@ -144,7 +146,7 @@ def _rejoined(parts: list[Node], axis: int) -> list[Node]:
         # The parts of a Split are made anyway, unless none of them is needed any more.
         frees = any(len(x.uses) == 1 and not isinstance(x, op.Out) for x in members)
         worth = section and len(members) > 1 and (frees or len(runs) == 1 or not section.cut_axes)
-        one = taken(section) if section and worth else None
+        one = sliced(section) if section and worth else None
         joined += [one] if one else members
     return joined
 
@@ -181,7 +183,7 @@ def prefer_slice(n: Node) -> Node | None:
         return None
     if section.shape != n.type.shape and not all(isinstance(x, op.Reshape) for x in n.users):
         return None  # dropping an axis would take an operator more
-    return taken(section, n.type.shape)
+    return sliced(section, n.type.shape)
 
 
 @local_pass(*_SLICES)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from circleopt import __version__
 from circleopt.analysis.memory import schedule
 from circleopt.module import Module
 from circleopt.nodes import Const, Node, Transpose
@@ -19,6 +18,7 @@ from circleopt.report.html.markup import Content, Markup, left_out, note, shorte
 from circleopt.report.inspection import byte_text, count_text, inspect
 from circleopt.report.summary import Figures, Summary, transposed_bytes
 from circleopt.rewriting.runner import Pass
+from circleopt.version import __version__
 
 if TYPE_CHECKING:
     from circleopt.report.fit import Fit

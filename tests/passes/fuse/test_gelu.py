@@ -8,14 +8,7 @@ import circleopt
 from circleopt import nodes as op
 from circleopt.types import Type
 from tests.passes.fuse.layers import f32, image
-from tests.support import (
-    assert_same_values,
-    model,
-    op_counts,
-    random_inputs,
-    run,
-    weights,
-)
+from tests.support import assert_same_values, model, op_counts, random_inputs, run, weights
 
 
 def erf(x):

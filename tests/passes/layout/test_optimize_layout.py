@@ -9,14 +9,7 @@ from circleopt import nodes as op
 from circleopt.nodes import i32
 from circleopt.passes.layout.explain import forcing_ops
 from circleopt.passes.layout.solver import Factor, minimize
-from tests.support import (
-    MODELS,
-    assert_rewrites,
-    model,
-    op_counts,
-    shared_models,
-    tensor,
-)
+from tests.support import MODELS, assert_rewrites, model, op_counts, shared_models, tensor
 
 PASS = "optimize_layout"
 

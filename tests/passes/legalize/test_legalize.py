@@ -8,12 +8,7 @@ from circleopt.nodes import Act, Const, Padding, i32
 from circleopt.targets.constraints import tensors
 from circleopt.targets.target import rejections
 from tests.support import model, op_counts, run, tensor, to_bytes, weights
-from tests.targets.support import (
-    assert_legalizes,
-    assert_settled,
-    assert_stays_rejected,
-    without,
-)
+from tests.targets.support import assert_legalizes, assert_settled, assert_stays_rejected, without
 
 EQUIVALENTS = {
     "Gelu": lambda x: op.Gelu(x),

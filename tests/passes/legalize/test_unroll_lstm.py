@@ -3,14 +3,7 @@ import pytest
 from circleopt import nodes as op
 from circleopt.nodes import Act
 from circleopt.types import Type
-from tests.support import (
-    assert_declines,
-    assert_rewrites,
-    model,
-    op_counts,
-    tensor,
-    weights,
-)
+from tests.support import assert_declines, assert_rewrites, model, op_counts, tensor, weights
 
 
 def lstm(x, batch, peephole=None, **options):
