@@ -112,3 +112,10 @@ def axis_groups(before: Shape, after: Shape) -> list[tuple[Axes, Axes]]:
 def _products(sizes: list[Dim]) -> tuple[list[Dim], list[Dim]]:
     """At each place between two axes, the elements that the axes before and after it span."""
     return list(accumulate(sizes[:-1], dim.mul)), list(accumulate(sizes[:0:-1], dim.mul))[::-1]
+
+
+def moved_axes(given: Node, new: Shape, axes: list[int]) -> list[int] | None:
+    """Where these axes of `given` are in its new shape, if each is still an axis of its own."""
+    groups = axis_groups(given.type.shape or (), new)
+    places = {before[0]: after[0] for before, after in groups if len(before) == len(after) == 1}
+    return [places[axis] for axis in axes] if all(axis in places for axis in axes) else None

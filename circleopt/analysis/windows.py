@@ -60,3 +60,13 @@ def margins_of(paddings: Node) -> Margins | None:
     if flat is None or min(flat, default=0) < 0:
         return None
     return list(zip(flat[::2], flat[1::2], strict=False))
+
+
+def group_count(n: op.Conv2D) -> int | None:
+    """Into how many groups a convolution divides its channels, if that is known."""
+    channels, per_group = ((x.type.shape or [None])[-1] for x in (n.x, n.filter))
+    return (
+        channels // per_group
+        if isinstance(channels, int) and isinstance(per_group, int) and per_group
+        else None
+    )

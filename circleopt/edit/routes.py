@@ -10,7 +10,7 @@ from circleopt import nodes as op
 from circleopt.analysis.axes import named_axes, named_axis, permutation
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import rank_of
-from circleopt.analysis.strided_slice import strided_slice_steps
+from circleopt.analysis.slices import strided_slice_steps
 from circleopt.nodes import Node
 from circleopt.nodes.dispatch import Table
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.quantization import stored_zero
-from circleopt.analysis.strided_slice import strided_slice_steps
+from circleopt.analysis.slices import strided_slice_steps
 from circleopt.evaluate.engine import kernel
 from circleopt.types.dtype import Array
 

@@ -6,16 +6,6 @@ from circleopt.files.paths import Path, blaming, require_writable, write_atomica
 from circleopt.files.saving import format_for, save, serialize
 
 __all__ = [
-    "Path",
-    "blaming",
-    "convert",
-    "format_for",
-    "format_of",
-    "is_onnx",
-    "load",
-    "require_writable",
-    "salvage",
-    "save",
-    "serialize",
-    "write_atomically",
-]
+    "Path", "blaming", "convert", "format_for", "format_of", "is_onnx", "load", "require_writable",
+    "salvage", "save", "serialize", "write_atomically",
+]  # fmt: skip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Entry = TypeVar("Entry")
 Function = TypeVar("Function")
@@ -13,7 +13,7 @@ class Table(Generic[Entry]):
     """`@table(Relu, Tanh)` enters a function; a class without an entry gets its family's."""
 
     def __init__(self) -> None:
-        self.entries: dict[type, Entry] = {}
+        self.entries: dict[Any, Entry] = {}
         self._found: dict[type, Entry | None] = {}
 
     def __call__(self, *classes: type) -> Callable[[Function], Function]:

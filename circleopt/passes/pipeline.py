@@ -113,7 +113,6 @@ DEFAULT: tuple[Pass, ...] = (
 )
 
 OPTIONAL: tuple[Pass, ...] = (
-    activations.separate_transpose_conv_activation,
     attention_heads.project_per_head,
     batch_norm.fuse_preactivation_batchnorm,
     batch_norm.replace_cw_mul_add_with_depthwise_conv,
@@ -129,6 +128,7 @@ OPTIONAL: tuple[Pass, ...] = (
     custom.resolve_former_customop,
     decompose.decompose_hardswish,
     decompose.decompose_softmax,
+    decompose.separate_transpose_conv_activation,
     folding.fold_densify,
     folding.fold_dequantize,
     forward_transpose.forward_transpose,

@@ -7,7 +7,7 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints, values
-from circleopt.analysis.strided_slice import Run, strided_slice_steps
+from circleopt.analysis.slices import Run, strided_slice_steps
 from circleopt.nodes import Act, Node
 from circleopt.nodes.dispatch import Table
 from circleopt.types import Dim, DType, Type, dim

@@ -5,7 +5,7 @@ from __future__ import annotations
 from circleopt import nodes as op
 from circleopt.analysis.axes import axis_of
 from circleopt.analysis.constants import values
-from circleopt.analysis.strided_slice import strided_slice_steps
+from circleopt.analysis.slices import strided_slice_steps
 from circleopt.errors import ShapeError
 from circleopt.shape_infer.rules import shape_rule, unknown_sizes
 from circleopt.types import DType, Type, dim

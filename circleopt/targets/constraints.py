@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
+from circleopt.analysis.windows import group_count
 from circleopt.nodes import Act, Node
 from circleopt.targets.target import Constraint
 from circleopt.types import DType
@@ -193,8 +194,7 @@ def plain_weights(n: Node) -> str | None:
 
 
 def ungrouped(n: op.Conv2D) -> str | None:
-    channels, per_group = nhwc(n.x)[3], nhwc(n.filter)[3]
-    return within("number of groups", max(1, channels // max(1, per_group)), [1])
+    return within("number of groups", group_count(n) or 1, [1])
 
 
 def channel_multiplier(n: op.DepthwiseConv2D) -> int:

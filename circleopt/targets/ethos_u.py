@@ -9,7 +9,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.axes import named_axes, named_axis
 from circleopt.analysis.constants import ints
-from circleopt.analysis.strided_slice import strided_slice_steps
+from circleopt.analysis.slices import strided_slice_steps
 from circleopt.nodes import Node, Padding
 from circleopt.targets import constraints as c
 from circleopt.targets.constraints import Reasons, at_most, by, nhwc, pair, sizes, within

@@ -11,7 +11,7 @@ from circleopt.analysis.quantization import reinterprets
 from circleopt.graph import Graph
 from circleopt.nodes import Act, Node
 from circleopt.targets.litert_kernels import data_operand, takes
-from circleopt.types import DType
+from circleopt.types import DType, Type
 
 # The highest rank that LiteRT and LiteRT for Microcontrollers both get right.
 _HIGHEST_RANK = {
@@ -55,6 +55,7 @@ class Kernels:
             return False
         families = type(node).__mro__
         rank_limit = next((_HIGHEST_RANK[cls] for cls in families if cls in _HIGHEST_RANK), rank)
-        data = data_operand(node) or node.results[0]
+        stored = (data_operand(node) or node.results[0]).type
+        stored = Type(dtype) if isinstance(node, op.Cast) else stored  # it ignores any scale
         known = rank <= self._precedents.get((type(node), dtype), -1)
-        return known or (rank <= rank_limit and takes(type(node), data.type))
+        return known or (rank <= rank_limit and takes(type(node), stored))

@@ -7,6 +7,7 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.analysis.shapes import rank_of
+from circleopt.analysis.windows import group_count
 from circleopt.nodes import Act, Node
 from circleopt.types import DType
 
@@ -60,17 +61,8 @@ _BY_DTYPE: dict[str, dict[str, int]] = {
 }
 _BY_DTYPE = {code: versions for codes, versions in _BY_DTYPE.items() for code in codes.split()}
 _CAST = {
-    "u32": 2,
-    "i8": 3,
-    "u16": 4,
-    "f16": 5,
-    "f64": 5,
-    "i4": 6,
-    "bf16": 7,
-    "i2": 8,
-    "u4": 8,
-    "f8": 9,
-}
+    "u32": 2, "i8": 3, "u16": 4, "f16": 5, "f64": 5, "i4": 6, "bf16": 7, "i2": 8, "u4": 8, "f8": 9,
+}  # fmt: skip
 
 
 def _dtype(node: Node) -> str:
@@ -97,11 +89,6 @@ def _sets_bias_type(n: Any) -> bool:
     return _dtype(n) == "i16" and n.quantized_bias_type is not DType.FLOAT32
 
 
-def _grouped(n: op.Conv2D) -> bool:
-    x, filter = n.x.type.shape, n.filter.type.shape
-    return bool(x and filter and isinstance(x[-1], int) and x[-1] != filter[-1])
-
-
 # The version that brought each other feature, and whether a node uses it.
 _BY_FEATURE: dict[type[Node], Callable[[Any], dict[int, object]]] = {
     op.Abs: lambda n: {4: _unquantized_int16(n)},
@@ -114,7 +101,7 @@ _BY_FEATURE: dict[type[Node], Callable[[Any], dict[int, object]]] = {
         2: _hybrid(n.x, n.filter),
         4: _dtype(n.filter) == "i16",
         5: _hybrid(n.x, n.filter) and _per_axis(n.filter),
-        6: _grouped(n),
+        6: (group_count(n) or 1) > 1,
         7: _dtype(n.filter) == "i4",
         8: _sets_bias_type(n),
     },

@@ -8,19 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from circleopt import files
+from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.graph import Graph
 from circleopt.module import Module, Signature
-from circleopt.nodes import (
-    Const,
-    Encoded,
-    Input,
-    Multinomial,
-    Node,
-    Output,
-    RandomStandardNormal,
-    RandomUniform,
-)
+from circleopt.nodes import Const, Input, Node, Output
 from circleopt.types.blob import map_file
 from circleopt.types.dtype import Array
 from circleopt.types.limits import MAX_RUN_TENSOR_BYTES
@@ -142,7 +134,7 @@ class Stage:
 
 def _require_room(graphs: Sequence[Graph]) -> None:
     for node in (node for graph in graphs for node in graph.nodes):
-        stored = isinstance(node, Const | Encoded)
+        stored = isinstance(node, Const | op.Encoded)
         if not stored and node.type.byte_count() > MAX_RUN_TENSOR_BYTES:
             limit = f"{MAX_RUN_TENSOR_BYTES >> 30} GiB"
             raise RunError(f"a tensor of {node.type} is past the limit of {limit} for running")
@@ -153,7 +145,7 @@ def _unseeded(module: Module) -> list[Node]:
         node
         for graph in module.graphs
         for node in graph.nodes
-        if isinstance(node, RandomUniform | RandomStandardNormal | Multinomial)
+        if isinstance(node, op.RandomUniform | op.RandomStandardNormal | op.Multinomial)
         and node.seed == node.seed2 == 0
     ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from circleopt import nodes as op
 from circleopt.errors import ModelError, Problem, warn
 from circleopt.formats.flatbuffer import own_metadata, trailer
 from circleopt.formats.flatbuffer.decode import Decoder, detached
@@ -20,19 +21,7 @@ from circleopt.formats.flatbuffer.validator import (
 )
 from circleopt.graph import Graph
 from circleopt.module import Format, Metadata, Module, Signature
-from circleopt.nodes import (
-    Const,
-    Custom,
-    Encoded,
-    Foreign,
-    Input,
-    Multiple,
-    Node,
-    Opaque,
-    Output,
-    Scratch,
-    Variable,
-)
+from circleopt.nodes import Const, Input, Node, Output
 from circleopt.types import Blob, StoredTensor, Type
 
 
@@ -196,7 +185,7 @@ class _GraphReader:
         if stored.get("table") != cls.options_table:
             extras["options"] = detached(stored)
         custom = trailer.read_custom_options(operator, self.file.data, extras)
-        if cls is Custom:
+        if cls is op.Custom:
             fields.update(custom_code=opcode.get("custom_code", ""), custom_options=custom)
             if bytecode := trailer.read_dispatch_bytecode(
                 fields["custom_code"], custom, self.file.data
@@ -204,19 +193,19 @@ class _GraphReader:
                 extras["bytecode"] = bytecode
         elif custom is not None:
             extras["custom_options"] = custom
-        if cls is Opaque:
+        if cls is op.Opaque:
             fields["builtin_code"] = builtin_code(opcode, self.file.dialect)
-        if not issubclass(cls, Multiple):
+        if not issubclass(cls, op.Multiple):
             fields.update(self._fields(outputs[0], constant=False))
             extras.update(fields["extras"])
-        elif issubclass(cls, Foreign):
+        elif issubclass(cls, op.Foreign):
             fields["result_count"] = len(outputs)
         fields["extras"] = extras
         node = cls.from_operands(operands, **fields)
-        if isinstance(node, Multiple):
+        if isinstance(node, op.Multiple):
             for out, tensor in zip(node.make_results(len(outputs)), outputs, strict=True):
                 vars(out).update(
-                    self._fields(tensor, constant=False, ranked=not isinstance(node, Foreign))
+                    self._fields(tensor, constant=False, ranked=not isinstance(node, op.Foreign))
                 )
         elif (
             cls.stored_options is not Node.stored_options and node.stored_options() != node.options
@@ -264,20 +253,20 @@ class _GraphReader:
         tensor, blob = self.tensors[index], self._data(index)
         node: Node
         if tensor.get("is_variable"):
-            node = Variable(**self._fields(index, constant=False))
+            node = op.Variable(**self._fields(index, constant=False))
         elif not (blob and blob.size) and not tensor.get("external_buffer"):
             fields = self._fields(index, constant=False)
             empty = (
                 0 in tensor.get("shape", ()) and fields["type"].static_shape and is_plain(tensor)
             )
-            node = Const(blob or Blob(b""), **fields) if empty else Scratch(**fields)
+            node = Const(blob or Blob(b""), **fields) if empty else op.Scratch(**fields)
         else:
             fields = self._fields(index, constant=True)
             whole = blob is not None and blob.size >= fields["type"].byte_count()
             node = (
                 Const(blob, **fields)
                 if blob and whole and is_plain(tensor)
-                else Encoded(data=blob, **fields)
+                else op.Encoded(data=blob, **fields)
             )
         self.nodes[index] = node
         return node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from onnx import NodeProto, defs, helper
@@ -13,6 +13,9 @@ from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError, printable
 from circleopt.formats.onnx.moves import rank, static
 from circleopt.nodes import Const, Node
+
+if TYPE_CHECKING:
+    from circleopt.formats.onnx.scope import Scope
 
 
 class Tensors(NamedTuple):
@@ -93,7 +96,7 @@ class Call:
         values: Sequence[Value | None],
         attributes: dict[str, Any],
         wanted: Sequence[bool],
-        scope: Any,  # the Scope that runs the lowerings
+        scope: Scope,
     ) -> None:
         self.node, self.op_type, self.version = node, node.op_type, definition.version
         self.values, self.scope = values, scope

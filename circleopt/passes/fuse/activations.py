@@ -75,13 +75,3 @@ def fuse_activation_function(n: op.Unary) -> Node | None:
     ):
         return None  # XNNPACK rounds a fused bound to even, and the operator rounds it up
     return clamped(n.x, bounds)
-
-
-@rewrite(op.TransposeConv)
-def separate_transpose_conv_activation(n: op.TransposeConv) -> Node | None:
-    """Give a TransposeConv's fused activation an operator of its own, as ONE's back ends want."""
-    if n.fused_activation_function not in CLAMPS:
-        return None
-    return ACTIVATIONS[n.fused_activation_function](
-        n.with_fields(fused_activation_function=Act.NONE)
-    )

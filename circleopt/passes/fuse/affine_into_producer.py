@@ -29,15 +29,8 @@ from circleopt.rewriting.replace import try_replace
 from circleopt.types import DType, dim
 
 REACH = 10  # operators between an affine one and the weights that take it
-_PRODUCERS = (
-    *LAYERS,
-    *COMMUTING,
-    *AFFINE,
-    op.BatchMatMul,
-    op.Concatenation,
-    op.InstanceNorm,
-    op.RmsNorm,
-)
+_NORMS = (op.InstanceNorm, op.RmsNorm)
+_PRODUCERS = (*LAYERS, *COMMUTING, *AFFINE, *_NORMS, op.BatchMatMul, op.Concatenation)
 
 
 @rewrite(*AFFINE, inexact=True)

@@ -43,11 +43,8 @@ def _batch_norm(n: Node) -> tuple[Node, Affine] | None:
 def batch_norm_after(name: str, layer: type[Node]) -> Rewrite:
     def propose(n: op.Add) -> Node | None:
         found = _batch_norm(n)
-        return (
-            with_activation_of(n, folded_into(*found))
-            if found and isinstance(found[0], layer)
-            else None
-        )
+        fits = found and isinstance(found[0], layer)
+        return with_activation_of(n, folded_into(*found)) if found and fits else None
 
     doc = f"Fold a batch norm into the {layer.__name__} before it."
     return rewrite(op.Add, inexact=True)(propose).named(name, doc)

@@ -35,10 +35,8 @@ def _bound(n: op.Maximum | op.Minimum) -> tuple[Node, float] | None:
 
 def _clamp(n: Node) -> tuple[Node, Range] | None:
     if isinstance(n, op.Maximum | op.Minimum) and (found := _bound(n)):
-        x, bounds = (
-            found[0],
-            (found[1], math.inf) if isinstance(n, op.Maximum) else (-math.inf, found[1]),
-        )
+        x, bound = found
+        bounds = (bound, math.inf) if isinstance(n, op.Maximum) else (-math.inf, bound)
     elif isinstance(n, op.Unary) and type(n) in CLAMP_RANGES:
         x, bounds = n.x, CLAMP_RANGES[type(n)]
     else:

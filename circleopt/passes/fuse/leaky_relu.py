@@ -29,9 +29,8 @@ class _TwoSlopes(NamedTuple):
 
 def _two_slopes(n: Node, reach: int = _REACH) -> _TwoSlopes | None:
     def operand(x: Node) -> _TwoSlopes:
-        return (reach and read_once(x) and _two_slopes(x, reach - 1)) or _TwoSlopes(
-            x, np.ones(()), np.ones(())
-        )
+        inner = reach and read_once(x) and _two_slopes(x, reach - 1)
+        return inner or _TwoSlopes(x, np.ones(()), np.ones(()))
 
     found = _before_activation(n, operand) if n.type.dtype is DType.FLOAT32 else None
     if found is None or activation_of(n) not in (Act.NONE, Act.RELU):
@@ -47,11 +46,8 @@ def _before_activation(n: Node, operand: Callable[[Node], _TwoSlopes]) -> _TwoSl
             return operand(n.x)
         case op.Neg() | op.Abs():
             x, below, above = operand(n.x)
-            return (
-                _TwoSlopes(x, -below, -above)
-                if isinstance(n, op.Neg)
-                else _TwoSlopes(x, -abs(below), abs(above))
-            )
+            slopes = (-below, -above) if isinstance(n, op.Neg) else (-abs(below), abs(above))
+            return _TwoSlopes(x, *slopes)
         case op.Mul():
             for y, constant in both_ways(n):
                 if (values := values_of(constant)) is not None and values.ndim <= 3:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.activations import activation_of
+from circleopt.analysis.shapes import shape_of
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import f32, read_once
@@ -39,19 +41,15 @@ def _kind(n: Node) -> object:
     return type(n), n.x, weights.shape[1:], tuple(n.options.values())
 
 
-def _parameters(layers: Sequence[Node]) -> tuple[list[Const], list[Array]]:
-    return [weights_of(n) for n in layers], [bias_of(n) for n in layers]  # type: ignore[arg-type, misc]
-
-
-def _stacked(layers: Sequence[Node]) -> Layer:
-    weights, biases = _parameters(layers)
+def _stacked(layers: Sequence[Any]) -> Layer:
+    weights: list[Any] = [*map(weights_of, layers)]
+    biases: list[Any] = [*map(bias_of, layers)]
     shape = sum(each.shape[0] for each in weights), *weights[0].shape[1:]
     joined = Const.computed(
         weights[0].type.with_shape(shape),
         lambda: np.concatenate([each.array for each in weights]),
         weights[0].name,
     )
-    assert isinstance(layers[0], _Dense)
     return with_weights(layers[0], joined, bias=f32(np.concatenate(biases)))
 
 
@@ -80,7 +78,7 @@ def merge_sibling_layers(n: Node, context: Context) -> bool:
     layers = [user for user in n.x.users if _kind(user) == kind]
     if len(layers) < 2 or not n.type.rank:
         return False
-    sizes = i32(weights.shape[0] for weights in _parameters(layers)[0])
+    sizes = i32(shape_of(layer)[-1] for layer in layers)
     split = op.SplitV(_stacked(layers), sizes, i32(n.type.rank - 1), num_splits=len(layers))
     # The first replacement brings the merged layer in, so that must be the earliest.
     pairs = sorted(

@@ -156,12 +156,8 @@ def fuse_instnorm(n: Node) -> Node | None:
     if found := _distributed(n):
         x, mean, scale, shift = found
         (gamma, powers), beta = product(scale), values_of(shift)
-        if (
-            list(powers.values()) == [-0.5]
-            and is_bare(scale)
-            and beta is not None
-            and x.type == n.type
-        ):
+        inverse_root = list(powers.values()) == [-0.5] and is_bare(scale)
+        if inverse_root and beta is not None and x.type == n.type:
             return with_activation_of(n, _instance_norm(x, mean, next(iter(powers)), gamma, beta))
     for centred, variance, gamma in _quotients(n, -0.5):
         if isinstance(centred, op.Sub) and is_bare(centred) and centred.x.type == n.type:

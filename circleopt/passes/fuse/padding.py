@@ -9,8 +9,10 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.activations import range_of
+from circleopt.analysis.axes import moved_axes
 from circleopt.analysis.constants import ints, values
 from circleopt.analysis.quantization import filler, stored_zero
+from circleopt.analysis.shapes import known_shape, shape_of
 from circleopt.analysis.windows import Margins, Sliding, Window, margins_of, windows_of
 from circleopt.builder.movement import reshape
 from circleopt.nodes import Node, Padding, i32
@@ -39,20 +41,11 @@ def _unpadded(x: Node) -> tuple[op.Pad | op.PadV2, Margins] | None:
         return None
     if pad is x:
         return pad, margins
-    places = _matching_axes(pad.type.shape, x.type.shape)
-    if places is None or any(any(m) for axis, m in enumerate(margins) if axis not in places):
+    padded = [axis for axis, margin in enumerate(margins) if any(margin)]
+    if not known_shape(x) or (places := moved_axes(pad, shape_of(x), padded)) is None:
         return None
-    moved = {new: margins[old] for old, new in places.items()}
+    moved = {new: margins[old] for old, new in zip(padded, places, strict=True)}
     return pad, [moved.get(axis, (0, 0)) for axis in range(x.type.rank or 0)]
-
-
-def _matching_axes(before: Shape | None, after: Shape | None) -> dict[int, int] | None:
-    """Where each axis goes, in a View that only adds and drops axes of size 1."""
-    if before is None or after is None or None in before:
-        return None
-    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
-    same = [before[axis] for axis in old] == [after[axis] for axis in new]
-    return dict(zip(old, new, strict=True)) if same else None
 
 
 @rewrite(op.Conv2D, op.DepthwiseConv2D, op.Conv3D, op.MaxPool2D)

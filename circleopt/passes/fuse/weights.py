@@ -10,6 +10,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import float_constant, stored_constant
+from circleopt.analysis.windows import group_count
 from circleopt.nodes import Const, Node, Padding
 from circleopt.passes.fuse.affine import LARGEST_SHIFT, Affine, f32, values_of
 from circleopt.types import DType, Quantization
@@ -48,8 +49,7 @@ def is_plain(n: Layer) -> bool:
 
 def is_grouped(n: Layer) -> bool:
     """Whether it may be a Conv2D whose outputs see only some of the channels."""
-    depths = [(x.type.shape or [None])[-1] for x in (n.x, weights_of(n))]
-    return isinstance(n, op.Conv2D) and depths[0] != depths[1]
+    return isinstance(n, op.Conv2D) and group_count(n) != 1
 
 
 def bias_of(n: Layer) -> Array | None:

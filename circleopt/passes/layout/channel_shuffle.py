@@ -14,9 +14,10 @@ from typing import Any, TypeAlias
 from circleopt import nodes as op
 from circleopt.analysis.axes import named_axis
 from circleopt.analysis.quantization import reinterprets
-from circleopt.analysis.slices import section_of
+from circleopt.analysis.slices import Section, Span, section_of
+from circleopt.builder.movement import sliced
 from circleopt.graph import Graph
-from circleopt.nodes import Node, Out, i32
+from circleopt.nodes import Node, Out
 from circleopt.nodes.base import unattached
 from circleopt.passes.layout.channels import Weight, channels, reorder, weights_after
 from circleopt.passes.layout.shuffles import row_order, sole_reshape
@@ -62,7 +63,10 @@ def _selections(n: Node) -> list[Sequence[int]] | None:
     if found is None or reinterprets(n):
         return None
     shapes = [x.type.shape for x in (*_data(n), *n.results)]
-    known = all(shape and isinstance(shape[-1], int) and shape[-1] > 0 for shape in shapes)
+    known = all(
+        shape and None not in shape and isinstance(shape[-1], int) and shape[-1] > 0
+        for shape in shapes
+    )
     return found if known and len({shape[:-1] for shape in shapes if shape}) == 1 else None
 
 
@@ -188,18 +192,12 @@ class _ChannelTracer:
         return parts[0] if len(parts) == 1 else _concatenated(parts, type)
 
     def _slice(self, number: int, start: int, count: int) -> Node:
-        source = self.sources[number]
-        *leading, whole = source.type.shape or ()
-        if count < whole and (number, start, count) not in self.slices:  # type: ignore[operator]
-            sizes = [size if isinstance(size, int) else -1 for size in leading]
-            begin, type = (
-                i32([0] * len(leading) + [start]),
-                source.type.with_shape([*leading, count]),
-            )
-            self.slices[number, start, count] = op.Slice(
-                source, begin, i32([*sizes, count]), type=type
-            )
-        return self.slices.get((number, start, count), source)
+        if (key := (number, start, count)) not in self.slices:
+            whole = Section.whole(self.sources[number])
+            part = sliced(whole.with_span(len(whole.spans) - 1, Span(start, count)))
+            assert part is not None
+            self.slices[key] = part
+        return self.slices[key]
 
 
 def _concatenated(parts: list[Node], like: Type) -> Node:

@@ -9,10 +9,9 @@ from circleopt import nodes as op
 from circleopt.analysis.axes import axis_field, named_axes, named_axis
 from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import data_operands, rounds_as_image_mean
-from circleopt.analysis.shapes import rank_of
+from circleopt.analysis.shapes import rank_of, shape_of
 from circleopt.analysis.slices import Section, Span, section_of
-from circleopt.builder.movement import reshape
-from circleopt.builder.slices import sliced
+from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.shape_infer import typed
@@ -131,10 +130,7 @@ def _rowwise(n: op.Rowwise) -> Form:
 
 @form_of(op.FullyConnected)
 def _dense(n: op.FullyConnected) -> Form | None:
-    if (
-        not (n.x.type.shape and n.weights.type.shape)
-        or n.x.type.shape[-1] != n.weights.type.shape[-1]
-    ):
+    if not shape_of(n.x) or shape_of(n.x)[-1:] != shape_of(n.weights)[-1:]:
         return None
     return Form([n.x], {rank_of(n.x) - 1: "row"}, lambda xs, _: n.with_fields(x=xs[0]))
 

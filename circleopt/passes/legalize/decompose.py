@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
+from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
@@ -28,3 +29,13 @@ def decompose_softmax(n: op.Softmax) -> Node | None:
         lowered = op.Mul(lowered, Const(n.beta))
     powers = op.Exp(lowered)
     return op.Div(powers, op.Sum(powers, last, keep_dims=True))
+
+
+@rewrite(op.TransposeConv)
+def separate_transpose_conv_activation(n: op.TransposeConv) -> Node | None:
+    """Give a TransposeConv's fused activation an operator of its own, as ONE's back ends want."""
+    if n.fused_activation_function not in CLAMPS:
+        return None
+    return ACTIVATIONS[n.fused_activation_function](
+        n.with_fields(fused_activation_function=Act.NONE)
+    )

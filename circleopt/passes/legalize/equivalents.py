@@ -11,18 +11,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
 from circleopt.analysis.axes import named_axes, permutation
 from circleopt.analysis.constants import ints
 from circleopt.analysis.slices import section_of
 from circleopt.builder.calls import inlined
 from circleopt.builder.decompositions import expanded
-from circleopt.builder.movement import transpose
-from circleopt.builder.slices import sliced
+from circleopt.builder.movement import sliced, transpose
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
+from circleopt.passes.legalize import decompose
 from circleopt.passes.legalize.axis_actions import Inexpressible, required, view
-from circleopt.passes.legalize.decompose import decompose_hardswish, decompose_softmax
 from circleopt.targets.constraints import channel_multiplier
 from circleopt.types import Dim, DType, Type, dim
 from circleopt.types.dtype import Array
@@ -90,9 +88,14 @@ def _looked_up(n: op.Unary, function: Callable[[float], float]) -> Ways:
         yield op.Gather(table, op.Add(op.Cast(n.x, type=Type(DType.INT32)), i32(128)))
 
 
-@_ways(op.HardSwish)
-def _hard_swish(n: op.HardSwish) -> Ways:
-    if spelled_out := decompose_hardswish.function(n):
+@_ways(op.HardSwish, op.TransposeConv)
+def _as_its_flag_does(n: Node) -> Ways:
+    flag = (
+        decompose.decompose_hardswish
+        if isinstance(n, op.HardSwish)
+        else decompose.separate_transpose_conv_activation
+    )
+    if n.type.dtype is DType.FLOAT32 and (spelled_out := flag.function(n)):
         yield spelled_out
 
 
@@ -100,7 +103,7 @@ def _hard_swish(n: op.HardSwish) -> Ways:
 def _softmax(n: op.Softmax) -> Ways:
     if _floats(n) and n.beta != 1:
         yield op.Softmax(op.Mul(n.x, Const(n.beta)), beta=1.0)
-    if spelled_out := decompose_softmax.function(n):
+    if spelled_out := decompose.decompose_softmax.function(n):
         yield spelled_out
 
 
@@ -153,13 +156,6 @@ def _select(n: op.Select) -> Ways:
     rows = _shape(n.condition)
     condition = view(n.condition, rows + [1] * (len(_shape(n)) - len(rows)))
     yield op.SelectV2(condition, n.x, n.y, type=n.type)
-
-
-@_ways(op.TransposeConv)
-def _unfused(n: op.TransposeConv) -> Ways:
-    if n.type.dtype is DType.FLOAT32 and n.fused_activation_function in CLAMPS:
-        plain = n.with_fields(fused_activation_function=Act.NONE)
-        yield ACTIVATIONS[n.fused_activation_function](plain)
 
 
 @_ways(op.DepthwiseConv2D)

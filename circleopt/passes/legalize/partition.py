@@ -12,20 +12,11 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
+from circleopt import nodes as op
 from circleopt.builder.calls import moved_copy
 from circleopt.graph import Graph
 from circleopt.module import Module
-from circleopt.nodes import (
-    CallOnce,
-    Const,
-    Encoded,
-    If,
-    Input,
-    Node,
-    Out,
-    StablehloComposite,
-    While,
-)
+from circleopt.nodes import Const, Input, Node, Out
 from circleopt.shape_infer import infer_untyped
 from circleopt.targets.target import Target
 
@@ -54,7 +45,9 @@ def _host_graphs(module: Module) -> list[Graph]:
     seen = set(found)
     for graph in found:
         for node in graph.nodes:
-            for callee in node.subgraphs if isinstance(node, If | While | CallOnce) else ():
+            for callee in (
+                node.subgraphs if isinstance(node, op.If | op.While | op.CallOnce) else ()
+            ):
                 if callee not in seen and not callee.protected:
                     seen.add(callee)
                     found.append(callee)
@@ -74,7 +67,7 @@ def _regions(graph: Graph, target: Target) -> tuple[list[list[Node]], set[Node]]
     turns: dict[Node, int] = {}  # odd on the device
     state_turn = 0
     for node in graph.ordered():
-        if isinstance(node, Const | Encoded) and "is_variable" not in node.extras:
+        if isinstance(node, Const | op.Encoded) and "is_variable" not in node.extras:
             constants.add(node)
         elif node.code:
             # State and control flow stay with the host, which keeps them in order.
@@ -142,7 +135,7 @@ def _outline(
         attributes={"compiler": compiler},
         keep=[copies[node] for node in members],
     )
-    call = StablehloComposite(
+    call = op.StablehloComposite(
         list(arguments),
         composite_name=f"circleopt.{compiler}",
         decomposition_subgraph=function,

@@ -10,7 +10,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.activations import ACTIVATIONS, CLAMPS, activation_of
 from circleopt.analysis.axes import named_axes
-from circleopt.analysis.shapes import known_shape
+from circleopt.analysis.shapes import broadcasts_to, known_shape, rank_of
 from circleopt.builder.movement import reshape
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.rewriting.passes import rewrite
@@ -30,17 +30,10 @@ def is_all(node: Node, value: Any) -> bool:
 
 def unbroadcast(x: Node, n: Node) -> Node | None:
     """Operand `x` in the place of `n`, if the other operands cannot make `n` any larger."""
-    own = x.type.shape
-    for other in n.operands:
-        assert other is not None
-        if other is x or other.type.shape == ():
-            continue
-        if own is None or other.type.shape is None:
-            return None
-        mine = (1,) * len(other.type.shape) + own
-        pairs = zip(other.type.shape[::-1], mine[::-1], strict=False)
-        if any(size != 1 and (size is None or size != own_size) for size, own_size in pairs):
-            return None
+    wide = x.type.shape and (1,) * (rank_of(n) - rank_of(x)) + x.type.shape
+    wide = (1,) * rank_of(n) if wide == () else wide
+    if not all(broadcasts_to(y.type.shape, wide) for y in n.operands if y and y is not x):
+        return None
     return x if x.type.rank == n.type.rank else reshape(x, n.type.shape)
 
 

@@ -66,13 +66,9 @@ def _checked(n: op.Custom, new: Replacement) -> Replacement:
     return replacements
 
 
-def _same_dtype(x: Node, y: Node) -> bool:
-    return x.type.dtype is y.type.dtype
-
-
 @_resolves("AddV2", 2)
 def _add(n: op.Custom, _: Any, x: Node, y: Node) -> Replacement:
-    if not _same_dtype(x, y):
+    if x.type.dtype is not y.type.dtype:
         return None
     add = typed(op.Add(x, y))
     return remove_explicit_broadcast.function(add) or add
@@ -90,7 +86,7 @@ def resolve_customop_add(n: op.Custom) -> Replacement:
 @_resolves("AddV2", 2)
 def fold_add_v2(n: op.Custom, _: Any, x: Node, y: Node) -> Node | None:
     """Replace the custom operator AddV2 on constants by its result."""
-    if not (isinstance(x, Const) and isinstance(y, Const) and _same_dtype(x, y)):
+    if not (isinstance(x, Const) and isinstance(y, Const) and x.type.dtype is y.type.dtype):
         return None
     add = typed(op.Add(x, y))
     small = add.type.byte_count() <= x.data.size + y.data.size
@@ -107,14 +103,14 @@ def resolve_former_customop(n: op.Custom, _: Any, x: Node, shape: Node) -> Node 
 @_resolves("BatchMatMulV2", 2)
 def resolve_customop_batchmatmul(n: op.Custom, given: Any, x: Node, y: Node) -> Node | None:
     """Turn the custom operator BatchMatMulV2 into a BatchMatMul."""
-    adjoints = {key: bool(given.get(key)) for key in ("adj_x", "adj_y")}
-    return op.BatchMatMul(x, y, **adjoints) if _same_dtype(x, y) else None  # type: ignore[arg-type]
+    adjoints: Any = {key: bool(given.get(key)) for key in ("adj_x", "adj_y")}
+    return op.BatchMatMul(x, y, **adjoints) if x.type.dtype is y.type.dtype else None
 
 
 @_resolves("MatMul", 2)
 def resolve_customop_matmul(n: op.Custom, given: Any, x: Node, y: Node) -> Node | None:
     """Turn the custom operator MatMul into a FullyConnected."""
-    if x.type.rank != 2 or y.type.rank != 2 or not _same_dtype(x, y):
+    if x.type.rank != 2 or y.type.rank != 2 or x.type.dtype is not y.type.dtype:
         return None
     x = transpose(x, (1, 0)) if given.get("transpose_a") else x
     return op.FullyConnected(x, y if given.get("transpose_b") else transpose(y, (1, 0)))

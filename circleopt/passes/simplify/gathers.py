@@ -12,8 +12,7 @@ from circleopt.analysis.axes import named_axis, permutation
 from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import data_operands
 from circleopt.analysis.slices import Section, Span, section_of
-from circleopt.builder.movement import reshape
-from circleopt.builder.slices import sliced
+from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.simplify.arithmetic import is_all
 from circleopt.rewriting.passes import rewrite
@@ -143,9 +142,8 @@ def _row_length(n: Node) -> int:
             kept = sizes[0][n.axis % len(sizes[0]) + 1 :]
         case op.BroadcastTo() | op.Tile():
             old = (1,) * (len(shape) - len(sizes[0])) + sizes[0]
-            kept = shape[
-                max((i + 1 for i, size in enumerate(old) if size != shape[i]), default=0) :
-            ]
+            repeated = [axis for axis, size in enumerate(old) if size != shape[axis]]
+            kept = shape[max(repeated, default=-1) + 1 :]
         case op.Slice() | op.StridedSlice() if section := section_of(n):
             kept = sizes[0][max(section.cut_axes, default=-1) + 1 :]
         case _:
@@ -224,9 +222,8 @@ def _along(rows: _Rows, sizes: tuple[int, ...], axis: int) -> Array | None:
     found = rows.cut(length).reshape(lead, -1, parts)
     indices = found[0, :, 0] // parts
     all_rows = np.arange(lead * sizes[axis] * parts).reshape(lead, -1, parts)
-    return (
-        indices if indices.max() < sizes[axis] and (all_rows[:, indices] == found).all() else None
-    )
+    inside = indices.max() < sizes[axis]
+    return indices if inside and (all_rows[:, indices] == found).all() else None
 
 
 @rewrite(op.MirrorPad)

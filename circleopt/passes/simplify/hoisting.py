@@ -6,16 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import inverse, named_axes, permutation
+from circleopt.analysis.axes import inverse, moved_axes, named_axes, permutation
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import has_one_scale
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, section_of
-from circleopt.builder.movement import reshape
-from circleopt.builder.slices import sliced
+from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
-from circleopt.passes.simplify.regrouping import moved_axes
 from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 

@@ -8,10 +8,8 @@ from circleopt.rewriting.passes import graph_pass, local_pass
 from circleopt.shape_infer import infer
 from circleopt.shape_infer.rules import shape_rule
 
-_WITH_RULES = tuple(cls for cls in shape_rule.entries if issubclass(cls, Node))
 
-
-@local_pass(*_WITH_RULES)
+@local_pass(*shape_rule.entries)
 def infer_shapes(n: Node) -> bool:
     """Work out each result's dtype and shape."""
     return infer(n)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import axis_groups, named_axes
+from circleopt.analysis.axes import axis_groups, moved_axes, named_axes
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import replaced, shape_of
 from circleopt.nodes import Node, i32
@@ -93,9 +93,8 @@ def _batch_matmul(n: op.BatchMatMul, given: Node, new: Shape) -> Form | None:
         if own is None:
             return None
         shapes.append(own + shape_of(x)[-2:])
-    return (
-        Form(tuple(shapes), batch + shape_of(n)[-2:]) if max(map(len, shapes)) == len(new) else None
-    )
+    form = Form(tuple(shapes), batch + shape_of(n)[-2:])
+    return form if max(map(len, shapes)) == len(new) else None
 
 
 @regrouped(op.Reduce)
@@ -119,13 +118,6 @@ def _reduced(shape: Shape, axes: set[int], keep_dims: bool) -> Shape:
     return tuple(
         1 if i in axes else size for i, size in enumerate(shape) if keep_dims or i not in axes
     )
-
-
-def moved_axes(given: Node, new: Shape, axes: list[int]) -> list[int] | None:
-    """Where these axes of `given` are in its new shape, if each is still an axis of its own."""
-    groups = axis_groups(shape_of(given), new)
-    places = {before[0]: after[0] for before, after in groups if len(before) == len(after) == 1}
-    return [places[axis] for axis in axes] if all(axis in places for axis in axes) else None
 
 
 def _resized(new: Shape, like: Node, axes: list[int], moved: list[int]) -> Shape:

@@ -48,11 +48,9 @@ def _source(n: Node) -> Node:
 
 def _form(n: Node, given: Node, new: Shape) -> Form | None:
     rule = regrouped.find(type(n))
-    if (
-        rule is None
-        or stored_constant(n)
-        or not all(known_shape(x) is not None for x in (n, *n.operands) if x)
-    ):
+    if rule is None or stored_constant(n):
+        return None
+    if any(known_shape(x) is None for x in (n, *n.operands) if x):
         return None
     form = rule(n, given, new)
     if form is None or reinterprets(n) or n.stateful or _output_count(n) > 1:

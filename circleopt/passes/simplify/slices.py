@@ -10,8 +10,7 @@ from circleopt import nodes as op
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, Span, section_of
-from circleopt.builder.movement import reshape
-from circleopt.builder.slices import sliced
+from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Node, i32
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import local_pass, rewrite
