@@ -27,6 +27,7 @@ from circleopt.targets.tflite_micro_kernels import (
 ALIGNMENT = 16
 OFFLINE_PLAN = "OfflineMemoryAllocation"
 
+_UNPLANNED = (op.Const, op.Encoded, op.VarHandle)
 _ALLOCATORS = 104 + 72 + 272
 _SUBGRAPH, _OPERATOR, _TENSOR, _RESOURCE, _QUANTIZATION = 24, 64, 64, 40, 24
 _SCRATCH_REQUEST, _REQUESTS_AHEAD = 16, 12
@@ -172,9 +173,9 @@ class Demand:
         buffers = []
         for tensors in self.tensors:
             for tensor in tensors:
-                if isinstance(tensor, op.Const | op.Encoded | op.VarHandle):
+                extras = tensor.extras  # a constant outside the flatbuffer is planned like a result
+                if isinstance(tensor, _UNPLANNED) and "offset" not in extras:
                     continue
-                extras = tensor.extras
                 if "data" in extras or ("is_variable" in extras and tensor not in self.plan):
                     continue
                 if size := aligned(tensor_bytes(tensor)):

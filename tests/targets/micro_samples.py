@@ -167,7 +167,9 @@ def _layers(k):
     def upsample(bias=None, filter=None, **options):
         filter = filter or k.weights(6, 3, 3, 4, axis=0)
         strides = {"stride_h": 2, "stride_w": 2}
-        return op.TransposeConv(i32([1, 10, 12, 6]), filter, x(), bias, **strides, **same, **options)
+        return op.TransposeConv(
+            i32([1, 10, 12, 6]), filter, x(), bias, **strides, **same, **options
+        )
 
     def unbiased(n, count):
         return n.with_fields(bias=None, type=n.type).with_fields(

@@ -185,7 +185,7 @@ LIMITS = {
         (lambda v: op.Transpose(tensor(2, 3), i32([v, 0])), 1, -1, "no axis may be negative"),
         (lambda v: op.Reshape(tensor(2, dtype=v), i32([2, 1])), "i32", "string", "string tensors"),
         (lambda v: op.ReduceMax(q(4), i32([0]), type=scaled(v)), 0.5, 0.25, "they must match"),
-        (lambda v: op.Abs(tensor(None, v)), 2, None, "axis 1 is dynamic"),
+        (lambda v: op.Concatenation([tensor(v)] * 2), 2, None, "its result is dynamic"),
     ],
 }
 
