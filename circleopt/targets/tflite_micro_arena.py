@@ -102,8 +102,8 @@ def greedy_offsets(buffers: Sequence[Buffer], fixed: Mapping[Node | None, int]) 
     steps = max((each.last for each in buffers), default=0) + 1
     space = Occupancy(steps, max((each.last - each.first for each in buffers), default=0) + 1)
     offsets = [0] * len(buffers)
-    ranks = [(each.tensor in fixed, each.size) for each in buffers]
-    for index in reversed(sorted(range(len(buffers)), key=ranks.__getitem__)):
+    ranks = [(each.tensor in fixed, each.size, index) for index, each in enumerate(buffers)]
+    for _, _, index in sorted(ranks, reverse=True):
         size, first, last, tensor = buffers[index]
         offsets[index] = fixed[tensor] if tensor in fixed else space.lowest_gap(size, first, last)
         space.take(offsets[index], size, first, last)
@@ -239,8 +239,8 @@ class Demand:
             + _LIFETIME_RECORD * (sum(self.tensor_counts) + requests)
             + _PLANNER_RECORD * len(self.buffers)
         )
-        # Kernels take a second and third look at their tensors before the first is let go.
-        temporary = max(3 * preparing, planning + 2 * ALIGNMENT)
+        # Kernels take a second look at their tensors before the first is let go.
+        temporary = max(2 * preparing, planning + 2 * ALIGNMENT)
         return _SCRATCH_REQUEST * (requests + _REQUESTS_AHEAD) + temporary
 
     def _scratch_requests(self) -> int:
