@@ -212,6 +212,11 @@ def one_alignment(n: op.ResizeBilinear | op.ResizeNearestNeighbor) -> str | None
     return None
 
 
+def unsigned_perm(n: op.Transpose) -> str | None:
+    perm = list(ints(n.perm) or ())
+    return f"its perm is {perm}; no axis may be negative" if min(perm, default=0) < 0 else None
+
+
 def custom(*known: str) -> Constraint:
     def constraint(n: op.Custom) -> str | None:
         return None if n.custom_code in known else f"the target has no custom {n.custom_code!r}"

@@ -24,6 +24,8 @@ BUILT_IN = {
     "ethos-u55": "ethos_u",
     "ethos-u85": "ethos_u",
     "litert-gpu": "litert_gpu",
+    "one": "one",
+    "onert": "onert",
     "tflite-micro": "tflite_micro",
 }
 
