@@ -60,12 +60,18 @@ def micro(content, inputs, arena_bytes):
 def gpu(content, inputs, half, fallback):
     from ai_edge_litert import compiled_model as api
 
-    hardware = api.HardwareAccelerator
-    options = api.Options(
-        hardware.GPU | hardware.CPU if fallback else hardware.GPU,
-        gpu_options=api.GpuOptions(enforce_f32=not half),
-    )
-    with api.CompiledModel.from_buffer(content, environment=_gpu(), options=options) as model:
+    def compiled(hardware):
+        options = api.Options(hardware, gpu_options=api.GpuOptions(enforce_f32=not half))
+        return api.CompiledModel.from_buffer(content, environment=_gpu(), options=options)
+
+    # is_fully_accelerated() cannot tell, since it counts XNNPACK as an accelerator.
+    try:
+        model, whole = compiled(api.HardwareAccelerator.GPU), True
+    except RuntimeError:
+        if not fallback:
+            raise
+        model, whole = compiled(api.HardwareAccelerator.GPU | api.HardwareAccelerator.CPU), False
+    with model:
         signature, fed, read = _ports(content)
         sources = model.create_input_buffers(signature)
         sinks = model.create_output_buffers(signature)
@@ -79,7 +85,7 @@ def gpu(content, inputs, half, fallback):
             outputs.append(buffer.read(int(np.prod(shape)), dtype).reshape(shape).copy())
         for buffer in (*sources, *sinks):
             buffer.destroy()
-        return outputs, model.is_fully_accelerated()
+        return outputs, whole
 
 
 @functools.cache

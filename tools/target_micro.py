@@ -16,16 +16,17 @@ import numpy as np
 import circleopt
 from circleopt.targets.target import rejections
 from circleopt.verification.child import RunError
-from tests.support import child, random_inputs, run, to_bytes
-from tests.targets.micro import agrees, run_on_micro
+from tests.runtimes import Refused, agrees, on_micro
+from tests.support import random_inputs, run, to_bytes
 
 
 def outcome(module: circleopt.Module, inputs: list, expected: list | None) -> str:
     try:
-        actual = child.call(run_on_micro, to_bytes(module), inputs, len(module.main.outputs))
-    except RunError:
+        actual = on_micro(to_bytes(module), inputs).outputs
+    except Refused:
         return "fails"
-    return "runs" if agrees(module, actual, expected or ()) else "is wrong"
+    quantized = any(node.type.quantization for node in module.main.nodes)
+    return "runs" if not expected or agrees(actual, expected, quantized=quantized) else "is wrong"
 
 
 def inputs_for(path: Path, module: circleopt.Module) -> list:

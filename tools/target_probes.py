@@ -1,6 +1,7 @@
 """Compare a target's verdicts with what its runtime does, on thousands of small graphs.
 
     python -m tools.target_probes onert|litert-gpu [--match REGEX] [--cache FILE] [--all]
+    python -m tools.target_probes onert|litert-gpu [MODEL...] [--random COUNT]
 
 Each probe of tests/targets/probes.py that LiteRT's own kernels run is given to the runtime, which
 has to take it whole and give their answers. The probes on which we disagree are printed. With
@@ -13,31 +14,34 @@ import shelve
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from random import Random
 
 import numpy as np
 
 import circleopt
 from circleopt.targets.target import rejections
 from tests import runtimes
-from tests.support import to_bytes
+from tests.fuzzing.graphs import random_module
+from tests.support import random_inputs, to_bytes
 from tests.targets.probes import build, probes
+from tools.target_micro import inputs_for
 
 
 def outcome(target, module, inputs):
     """ "right", "wrong" or "refused", with the runtime's words; None if LiteRT cannot tell."""
     tflite = module.copy()
-    circleopt.convert(tflite, "tflite")
     try:
+        circleopt.convert(tflite, "tflite")
         expected = runtimes.on_litert(to_bytes(tflite), inputs)
-    except runtimes.Refused:
+    except (runtimes.Refused, circleopt.CircleOptError):
         return None, ""
     try:
         if target == "onert":
             actual = runtimes.on_onert(to_bytes(module, "circle"), inputs)
         else:
-            actual, whole, log = runtimes.on_gpu(to_bytes(tflite), inputs)
-            if not whole:
-                return "refused", _complaint(log)
+            actual = runtimes.on_gpu(to_bytes(tflite), inputs, fallback=False).outputs
     except runtimes.Refused as error:
         return "refused", _complaint(error.log) or str(error).splitlines()[0]
     if [y.size for y in actual] != [y.size for y in expected]:
@@ -45,7 +49,8 @@ def outcome(target, module, inputs):
     # Runtimes differ on what is outside an operator's domain.
     defined = [np.isfinite(y.ravel()) for y in expected]
     actual, expected = (
-        [y.ravel()[mask] for y, mask in zip(side, defined, strict=True)] for side in (actual, expected)
+        [y.ravel()[mask] for y, mask in zip(side, defined, strict=True)]
+        for side in (actual, expected)
     )
     if any(node.type.quantization for node in module.main.nodes):
         steps = 1.5 if expected[0].dtype.kind in "iu" else 0
@@ -60,9 +65,26 @@ def _complaint(log):
     return next((line[:200] for line in found if not re.match("INFO|WARN|.*Following", line)), "")
 
 
+def cases(arguments):
+    """Each case's name, module and inputs."""
+    for path in arguments.models:
+        yield path.name, (module := circleopt.load(path)), inputs_for(path, module)
+    for seed in range(arguments.random):
+        module = random_module(Random(seed), most_steps=3)
+        if all(node.type.static_shape is not None for node in module.main.inputs):
+            yield f"seed {seed}", module, random_inputs(module)
+    for probe in () if arguments.models or arguments.random else probes():
+        # The tables cross every option, and some pairs contradict each other.
+        with suppress(circleopt.CircleOptError):
+            if re.search(arguments.match, probe):
+                yield probe, *build(probe)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=("onert", "litert-gpu"))
+    parser.add_argument("models", nargs="*", type=Path)
+    parser.add_argument("--random", type=int, default=0, metavar="COUNT")
     parser.add_argument("--match", default="", metavar="REGEX")
     parser.add_argument("--cache", metavar="FILE")
     parser.add_argument("--all", action="store_true", help="print every probe")
@@ -70,11 +92,7 @@ def main():
     warnings.simplefilter("ignore", circleopt.CircleOptWarning)
     counts = Counter()
     with shelve.open(arguments.cache) if arguments.cache else shelve.Shelf({}) as cache:
-        for probe in filter(re.compile(arguments.match).search, probes()):
-            try:
-                module, inputs = build(probe)
-            except circleopt.CircleOptError:
-                continue  # the tables cross every option, and some pairs contradict each other
+        for probe, module, inputs in cases(arguments):
             if probe not in cache:
                 cache[probe] = outcome(arguments.target, module, inputs)
             result, words = cache[probe]
@@ -82,10 +100,14 @@ def main():
                 continue
             if arguments.target != "onert":
                 circleopt.convert(module, "tflite")
-            reasons = [r for problem in rejections(module, arguments.target) for r in problem.reasons]
+            reasons = [
+                r for problem in rejections(module, arguments.target) for r in problem.reasons
+            ]
             counts[result, "rejected" if reasons else "accepted"] += 1
             if arguments.all or (result == "right") == bool(reasons):
                 print(f"{result}: {probe} // {words} // {'; '.join(reasons) or 'accepted'}")
+                if probe.startswith("seed") and not reasons:
+                    print(circleopt.to_text(module, elide=True))
     for (result, verdict), count in sorted(counts.items()):
         print(f"{count} {result} and {verdict}")
     return int(bool(counts["wrong", "accepted"] + counts["refused", "accepted"]))

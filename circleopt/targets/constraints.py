@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
+from circleopt.analysis.constants import ints
 from circleopt.analysis.windows import group_count
 from circleopt.nodes import Act, Node
 from circleopt.targets.target import Constraint
@@ -56,6 +57,10 @@ def scale(tensor: Node) -> float | None:
 
 def is_constant(tensor: Node) -> bool:
     return isinstance(tensor, op.Const | op.Encoded)
+
+
+def is_output(tensor: Node) -> bool:
+    return any(type(reader) is op.Output for reader, _ in tensor.uses)
 
 
 def one_of(choices: Iterable[object], word: str = "or") -> str:
@@ -215,6 +220,26 @@ def one_alignment(n: op.ResizeBilinear | op.ResizeNearestNeighbor) -> str | None
 def unsigned_perm(n: op.Transpose) -> str | None:
     perm = list(ints(n.perm) or ())
     return f"its perm is {perm}; no axis may be negative" if min(perm, default=0) < 0 else None
+
+
+def no_scalar(n: Node) -> str | None:
+    return "its result has rank 0; it must be at least 1" if n.type.rank == 0 else None
+
+
+def one_axis(n: op.ReverseV2) -> str | None:
+    return within("number of axes", nhwc(n.axis)[3], [1])
+
+
+def some_axis(n: op.Reduce) -> str | None:
+    return "it reduces no axis" if ints(n.axes) == () else None
+
+
+def all_bounds(n: op.StridedSlice) -> str | None:
+    return within("number of bounds", nhwc(n.begin)[3], [len(sizes(n.x))])
+
+
+def whole_rows(n: op.FullyConnected) -> str | None:
+    return within("input's last axis", nhwc(n.x)[3], [nhwc(n.weights)[3]])
 
 
 def custom(*known: str) -> Constraint:

@@ -1,223 +1,377 @@
-"""LiteRT's GPU delegate, after its compatibility checks and its model builder."""
+"""LiteRT's GPU accelerator (ML Drift): what it takes, and of that what it gets right.
+
+It holds every tensor as batch, height, width and channels, and most of its faults come from where
+it puts the axes of a lower rank. `python -m tools.target_probes litert-gpu` holds this file against
+the accelerator.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints
 from circleopt.nodes import Act, Node
 from circleopt.targets import constraints as c
+from circleopt.targets import litert_gpu_fusions as fusions
 from circleopt.targets.constraints import Reasons, at_most, nhwc, sizes, within
+from circleopt.targets.litert_gpu_fusions import SPLITS, is_weight
 from circleopt.targets.target import Operators, Target
 from circleopt.targets.versions import required_version
 from circleopt.types import DType
 
-_UNARY = (
-    op.Abs, op.Cos, op.Elu, op.Exp, op.Floor, op.Gelu, op.Log, op.Logistic, op.Neg, op.Rsqrt,
-    op.Sign, op.Sin, op.Sqrt, op.Square, op.Tanh,
-)  # fmt: skip
-_BINARY = (
-    op.Comparison, op.Div, op.FloorDiv, op.FloorMod, op.LogicalAnd, op.Maximum, op.Minimum, op.Pow,
-    op.SquaredDifference, op.Sub,
-)  # fmt: skip
-_CLAMPS = (op.Relu, op.Relu6, op.Relu0To1, op.ReluN1To1, op.LeakyRelu)
-_POOLS = (op.AveragePool2D, op.MaxPool2D)
-_REDUCTIONS = (op.Mean, op.ReduceMax, op.ReduceMin, op.ReduceProd, op.Sum)
-_SELECTS = (op.Select, op.SelectV2)
+_AXES = {0: "", 1: "B", 2: "BC", 3: "BWC", 4: "BHWC"}
+_FLOAT_CONSTANT_AXES = {0: "", 1: "C", 2: "WC", 3: "HWC", 4: "BHWC"}
+_LANES = 4  # channels are stored in fours, with zeros to fill the last
 
+_POOLS = (op.AveragePool2D, op.MaxPool2D)
+_CLAMPS = (op.Relu, op.Relu6, op.ReluN1To1, op.LeakyRelu)
+_SELECTS = (op.Select, op.SelectV2)
+_REPEATING = (op.Add, op.AddN, op.Concatenation, op.Foreign, op.Mul)
+_LOGIC = (op.LogicalAnd, op.LogicalNot, op.LogicalOr, op.ReduceAll, op.ReduceAny)
+
+# The operators, by the element types that they take. Quantized ones are computed in floats.
+_KERNELS = {
+    "f32 f16 i8 u8": (
+        *_CLAMPS, *_POOLS, *SPLITS, op.AddN, op.BatchMatMul, op.Ceil, op.Conv2D, op.Cumsum,
+        op.DepthToSpace, op.DepthwiseConv2D, op.Elu, op.Exp, op.Floor,
+        op.FullyConnected, op.Gelu, op.HardSwish, op.Log, op.Logistic, op.Lstm, op.Mean, op.Padded,
+        op.Pow, op.PRelu, op.Quantize, op.Resize, op.Round, op.Rsqrt, op.Softmax, op.SpaceToDepth,
+        op.Sqrt, op.Square, op.SquaredDifference, op.Tanh, op.TransposeConv,
+    ),
+    "f32 f16 i8 u8 i32": (
+        op.Abs, op.Add, op.ArgMax, op.Atan2, op.Cos, op.Div, op.FloorMod, op.Maximum, op.Minimum,
+        op.Mul, op.Neg, op.ReduceMax, op.ReduceMin, op.ReduceProd, op.Sign, op.Sin, op.Sub, op.Sum,
+        op.Tile,
+    ),
+    "f32 f16 i8 u8 i32 bool": (
+        *_SELECTS, op.Cast, op.Comparison, op.Concatenation, op.DynamicUpdateSlice, op.Gather,
+        op.Pack, op.Reshape, op.ReverseV2, op.Slice, op.StridedSlice, op.Transpose,
+    ),
+    "f32 f16 i32": (op.FloorDiv,),
+    "f32 f16": (op.EmbeddingLookup, op.OneHot),
+    "bool": _LOGIC,
+}  # fmt: skip
 _NEWEST_VERSION: dict[type, int] = {
     cls: version
     for version, classes in {
-        1: (op.Cumsum, op.Densify, op.Gather, op.OneHot, op.PRelu, op.Reshape, *_SELECTS),
-        2: (
-            *_UNARY, *_BINARY, *_CLAMPS, *_POOLS, op.Add, op.AddN, op.Concatenation, op.Padded,
-            op.Quantize, op.Slice, op.Softmax, op.SpaceToDepth,
-        ),
-        3: (op.Dequantize, op.Mul, op.Resize, op.TransposeConv),
-        4: (op.Lstm, op.StridedSlice, op.Transpose),
-        6: (op.Conv2D, op.DepthwiseConv2D),
-        9: (op.FullyConnected,),
+        1: (op.Cumsum, op.OneHot, op.PRelu, op.Reshape, *_SELECTS),
+        2: (op.Elementwise, op.SpaceToDepth, op.StridedSlice, *_POOLS),
+        3: (op.Dequantize, op.FloorDiv, op.Gelu, op.Resize, op.TransposeConv),
+        4: (op.Lstm, op.Maximum, op.Minimum, op.Softmax),
+        5: (op.Abs, op.Padded),
+        6: (op.Add, op.Concatenation, op.Conv2D, op.DepthwiseConv2D),
+        8: (op.Mul, op.Slice),
+        9: (op.Cast, op.Transpose),
+        14: (op.FullyConnected,),
     }.items()
     for cls in classes
-}  # fmt: skip
+}
 _CUSTOM = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D", "Resampler")
-_CASTS = {"bool": "f32 f16", "f16": "bool", "f32": "bool f32 i32", "i32": "f32 i32"}
-
-
-def _is_weight(x: Node) -> bool:
-    """The delegate reads through the operators that only unpack a constant."""
-    while isinstance(x, op.Densify) or (isinstance(x, op.Dequantize) and x.x.type.dtype == "f16"):
-        x = x.x
-    return c.is_constant(x)
+_COMPOSITES = ("odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention")
 
 
 def _version(n: Node) -> str | None:
     newest = next((_NEWEST_VERSION[cls] for cls in type(n).__mro__ if cls in _NEWEST_VERSION), 0)
-    # Stating too low a version does not teach the delegate what the right one stands for.
-    version = max(n.extras.get("version", 1), required_version(n))
-    return at_most("operator version", version, newest) if newest else None
-
-
-def _types(n: Node) -> str | None:
-    """Constants may have any type."""
-    allowed = "f32 f16 i8 u8"
-    if isinstance(n, (op.Comparison, op.LogicalAnd, op.Cast, *_SELECTS)):
-        allowed += " bool"
-    if isinstance(n, op.Cast):
-        allowed += " i32"
-    indices = n.indices if isinstance(n, op.Gather | op.OneHot) else None
-    found = [x for x in c.tensors(n) if not c.is_constant(x) and x is not indices]
-    return c.wrong_dtypes(found, c.dtype_list(allowed))
+    if not newest:
+        return None
+    # Stating too low a version does not teach the accelerator what the right one stands for.
+    return at_most("operator version", max(n.extras.get("version", 1), required_version(n)), newest)
 
 
 def _fed(n: Node) -> str | None:
-    """Operators that take their first operand as a weight are the exception."""
-    inputs = c.data_inputs(n)
-    either = isinstance(n, op.Binary | op.Concatenation | op.Pack | op.Select | op.SelectV2)
-    if isinstance(n, op.Dequantize | op.Densify | op.OneHot) or not inputs:
+    if isinstance(n, op.Dequantize | op.OneHot | op.Foreign):
         return None
-    if all(map(_is_weight, inputs if either else inputs[:1])):
+    either = op.Binary | op.Concatenation | op.Pack | op.Select | op.SelectV2
+    lookup = isinstance(n, op.Gather | op.EmbeddingLookup)
+    inputs = [x for x in n.operands if x] if lookup else c.data_inputs(n)
+    if inputs and all(map(is_weight, inputs if lookup or isinstance(n, either) else inputs[:1])):
         return "its input is a constant; it must be computed at run time"
     return None
 
 
-def _fixed_bias(n: op.Conv2D | op.DepthwiseConv2D | op.FullyConnected) -> str | None:
-    computed = [x for x in n.operands if x and not _is_weight(x)]
-    return at_most("number of run-time operands", len(computed), 2)
+def _weights(*operands: str) -> c.Constraint:
+    def constraint(n: Node) -> Reasons:
+        for name in operands:
+            if (x := getattr(n, name)) is not None and not is_weight(x):
+                yield f"its {name} operand is computed at run time; it must be a constant"
+
+    return constraint
 
 
-def _broadcast(n: op.Add | op.Mul) -> str | None:
-    short, long = sorted((sizes(n.x), sizes(n.y)), key=len)
-    if len(short) in (0, 1, len(long)):
+def _unpacked_constant(n: op.Dequantize) -> str | None:
+    """It becomes a tensor that is laid out as a constant, and read as a computed one."""
+    if not c.is_constant(n.x):
+        return c.wrong_dtypes([n.x], c.dtype_list("i8 u8")) or c.per_tensor(n) or c.quantized(n)
+    shape = sizes(n)
+    if n.x.type.dtype is DType.FLOAT16 or len(shape) == 4 or (shape[1:] and shape[0] == 1):
         return None
-    if len(long) == 4 and long[0] == 1 and (len(short) == 3 or short == (1, 1)):
-        return None
-    if len(long) == 4 and short == (long[0], long[3]):
-        return None
-    return f"it broadcasts rank {len(short)} against rank {len(long)}; the ranks must be equal"
+    return f"it unpacks a constant of shape {list(shape)}; that needs rank 4, or a first axis of 1"
 
 
-def _cast(n: op.Cast) -> str | None:
-    source, result = n.x.type.dtype, n.type.dtype
-    if result not in c.dtype_list(_CASTS.get(source, "")):
+# Elementwise operators
+
+
+def _misplaced(x: Node, n: Node, axes: Mapping[int, str] = _AXES) -> bool:
+    """Whether some axis of `x` lands elsewhere than that axis of the result does."""
+    shape, rank = sizes(x), len(sizes(n))
+    if rank > 4:
+        return False
+    places = zip(shape[::-1], axes[len(shape)][::-1], _AXES[rank][::-1], strict=False)
+    return any(size != 1 and its != wanted for size, its, wanted in places)
+
+
+def _broadcast(n: op.Binary) -> str | None:
+    """Only two computed operands are reshaped to one rank first."""
+    if not (is_weight(n.x) or is_weight(n.y)):
+        if (n.x.type.rank == 0) != (n.y.type.rank == 0):
+            return "it broadcasts a computed tensor of rank 0; that needs a rank of 1 or more"
+        return None
+    fixed, computed = (n.x, n.y) if is_weight(n.x) else (n.y, n.x)
+    if fixed.type.dtype is DType.BOOL and set(sizes(fixed)) <= {1}:
+        return "its constant is a single bool; it needs two or more"
+    real = fixed.type.dtype.is_float or fixed.type.quantization
+    if (
+        _misplaced(fixed, n, _FLOAT_CONSTANT_AXES if real else _AXES)
+        or _misplaced(computed, n)
+        or (real and sizes(n)[:1] != (sizes(computed)[:1] or (1,)) and sizes(n))
+    ):
         return (
-            f"it casts {c.one_of([source])} to {c.one_of([result])}; "
-            "it must be between float32 and either int32 or bool"
+            f"a constant of shape {list(sizes(fixed))} meets a tensor of {list(sizes(computed))}; "
+            "their axes line up only at rank 4, with the batch from the tensor"
         )
-    if source is DType.BOOL and max(len(n.x.users), len(n.users)) > 1:
-        return "a cast from bool must be its operand's only reader, and have only one itself"
     return None
 
 
-def _read_as_float(n: op.Comparison) -> str | None:
-    readers = n.users
-    if len(readers) <= 1 and all(
-        isinstance(reader, (op.Cast, *_SELECTS)) and reader.type.dtype.is_float
-        for reader in readers
-    ):
+def _distinct(n: Node) -> str | None:
+    computed = [x for x in n.operands if x and not is_weight(x)]
+    if len(set(computed)) < len(computed) and not isinstance(n, _REPEATING):
+        return "it reads one tensor twice; only ADD, MUL and CONCATENATION may"
+    return None
+
+
+def _clamped_integers(n: op.Add | op.Sub | op.Mul | op.Div) -> str | None:
+    integers = n.type.dtype is DType.INT32
+    return c.activations()(n) if integers else None  # type: ignore[return-value]
+
+
+def _power(n: op.Pow) -> str | None:
+    """It computes exp(y * log(x)) but for squares and cubes, so a negative base gives NaN."""
+    match n.y:
+        case op.Const(uniform=2 | 3) if n.y.array.size == 1:
+            return None
+        case op.Const() if (n.y.array % 1 == 0).any():
+            return "its exponent is a whole number other than a single 2 or 3"
+    return None
+
+
+def _leak(n: op.LeakyRelu) -> str | None:
+    return None if 0 <= n.alpha <= 1 else f"its alpha is {n.alpha:g}; it must be from 0 to 1"
+
+
+def _slope(n: op.PRelu) -> str | None:
+    shape, slope = sizes(n.x), sizes(n.y)
+    image = (1, 1, 1) if len(shape) < 2 else (1, 1, *shape[1:])[-3:]
+    per_channel = slope and nhwc(n.y) == (1, 1, 1, image[2])
+    per_element = len(slope) > 2 and nhwc(n.y) == (1, *image) and nhwc(n.x)[0] == shape[0] == 1
+    if per_channel or per_element:
         return None
-    names = c.one_of(dict.fromkeys(reader.code or "the caller" for reader in readers), "and")
-    return f"its result is read by {names}; it must go to one CAST or SELECT that gives floats"
+    return f"its slope has shape {list(slope)}; it needs one value for each channel or element"
+
+
+def _cast(n: op.Cast) -> str | None:
+    if n.x.type.quantization or n.type.quantization:
+        return "it casts a quantized tensor, which the accelerator holds as real numbers"
+    signed = n.x.type.dtype in (DType.INT8, DType.INT32)
+    return "it casts signed integers to uint8" if signed and n.type.dtype is DType.UINT8 else None
 
 
 def _select(n: op.Select | op.SelectV2) -> Reasons:
     for branch in (n.x, n.y):
-        shape = sizes(branch)
-        if shape not in ((), (1,), sizes(n)):
+        if (shape := sizes(branch)) not in ((), (1,), sizes(n)):
             yield f"a branch has shape {list(shape)}; it must be a scalar or {list(sizes(n))}"
-        if len(shape) == 2 and not _is_weight(branch):
-            yield "a branch of rank 2 is computed at run time; at that rank it must be a constant"
+    if isinstance(n, op.SelectV2) and _misplaced(n.condition, n):
+        yield f"its condition has shape {list(sizes(n.condition))}; it needs the result's rank"
 
 
-def _gather(n: op.Gather) -> str | None:
-    return within("indices' rank", len(sizes(n.indices)), [1])
+def _two_terms(n: op.AddN) -> Reasons:
+    yield within("number of inputs", len(n.xs), [2])
+    if any(is_weight(x) and _misplaced(x, n, _FLOAT_CONSTANT_AXES) for x in n.xs):
+        yield "a term is a constant, whose axes line up only at rank 4"
 
 
-def _no_adjoints(n: op.BatchMatMul) -> Reasons:
-    for flag in ("adj_x", "adj_y"):
-        if getattr(n, flag):
-            yield f"it sets {flag}, which the delegate does not read"
+# Products and windows
 
 
-def _one_matrix(n: op.BatchMatMul) -> str | None:
-    return within("constant operand's rank", len(sizes(n.y)), [2]) if _is_weight(n.y) else None
+def _dense_bias(n: op.FullyConnected) -> str | None:
+    if n.bias is None or (is_weight(n.bias) and is_weight(n.weights)):
+        return None
+    return "it has a bias; that and the weights must then be constants"
 
 
-def _one_hot(n: op.OneHot) -> Reasons:
-    shape = sizes(n.indices)
-    yield within("axis", n.axis, [-1])
-    if set(shape[len(shape) > 3 : -1]) - {1}:
-        yield f"its indices have shape {list(shape)}; only the last axis may be longer than 1"
-
-
-def _slope(n: op.PRelu) -> Reasons:
-    image = nhwc(n.x)[1:]
-    if not _is_weight(n.y):
-        yield "its slope is computed at run time; it must be a constant"
-    if nhwc(n.y)[1:] not in ((1, 1, image[2]), image):
-        yield f"its slope has shape {list(sizes(n.y))}; it needs one value per channel or element"
-
-
-def _distinct(n: op.Binary) -> str | None:
-    return "it reads one tensor twice; only ADD and MUL may" if n.x is n.y else None
-
-
-def _forwards(n: op.StridedSlice) -> Reasons:
-    for axis, stride in enumerate(ints(n.strides) or ()):
-        if stride < 0:
-            yield f"its stride along axis {axis} is {stride}; it must be positive"
+def _batches(n: op.BatchMatMul) -> str | None:
+    left, right = nhwc(n.x)[:2], nhwc(n.y)[:2]
+    if left == right or (is_weight(n.y) and n.y.type.rank == 2):
+        return None
+    return f"it broadcasts batches of {c.by(left)} and {c.by(right)}; they must be equal"
 
 
 def _groups(n: op.Conv2D) -> str | None:
-    return None if _is_weight(n.filter) else c.ungrouped(n)
+    return None if is_weight(n.filter) else c.ungrouped(n)
 
 
-def _whole_rows(n: op.FullyConnected) -> str | None:
-    depth, wanted = nhwc(n.x)[3], nhwc(n.weights)[3]
-    return within("input's last axis", depth, [wanted]) if _is_weight(n.weights) else None
+def _one_tap(n: op.DepthwiseConv2D) -> str | None:
+    if nhwc(n.filter)[1:3] == (1, 1):
+        return within("depth_multiplier, with a 1x1 filter,", c.channel_multiplier(n), [1])
+    return None
 
 
-def _two_terms(n: op.AddN) -> str | None:
-    return within("number of inputs", len(n.xs), [2])
+def _same_padding(n: op.TransposeConv) -> str | None:
+    """It works the padding out from the input's size, where the result's is meant."""
+    spatial = nhwc(n.x)[1:3], nhwc(n)[1:3], nhwc(n.filter)[1:3], c.pair(n, "stride_{}")
+    for size, result, taps, stride in zip(*spatial, strict=True):
+        meant = max((size - 1) * stride + taps - result, 0) // 2
+        used = max(taps - 1 - (size - 1) % stride, 0) // 2
+        if n.padding is op.Padding.SAME and used != meant:
+            return f"its SAME padding starts with {meant}; the accelerator would make it {used}"
+    return None
 
 
-def _blocks(n: op.DepthToSpace | op.SpaceToDepth) -> str | None:
-    return None if n.block_size > 1 else f"its block_size is {n.block_size}; it must be above 1"
+# Along axes
+
+
+def _along_channels(n: op.ArgMax | op.ReverseV2) -> str | None:
+    """The zeros that fill the last four channels take part."""
+    shape = sizes(n.x)
+    if len(shape) < 2 or c.axes_of(n.axis, n.x) != [len(shape) - 1] or not shape[-1] % _LANES:
+        return None
+    if isinstance(n, op.ReverseV2) and shape[-1] < _LANES:
+        return None
+    return f"it works along {shape[-1]} channels; they must be a multiple of {_LANES}"
+
+
+def _past_batch(n: op.Cumsum) -> str | None:
+    return "it sums along axis 0, the batch" if c.axes_of(n.axis, n.x) == [0] else None
+
+
+def _padded_batch(n: op.Padded) -> str | None:
+    """At rank 3 the paddings go to the wrong axes, unless the batch is 1 and stays so."""
+    before, after = sizes(n.x)[:1], sizes(n)[:1]
+    if n.type.rank == 3 and after != (1,):
+        return "its result has rank 3 and a batch above 1; that needs rank 4"
+    return "it pads a batch of 1" if before == (1,) != after else None
 
 
 def _reflects(n: op.MirrorPad) -> str | None:
     return within("mode", n.mode.name, ["REFLECT"])
 
 
+def _bounds(n: op.StridedSlice) -> Reasons:
+    shape = sizes(n.x)
+    yield c.all_bounds(n)
+    for axis, stride in enumerate(ints(n.strides) or ()):
+        if stride < 0:
+            yield f"its stride along axis {axis} is {stride}; it must be positive"
+    for bounds, mask in ((n.begin, n.begin_mask), (n.end, n.end_mask)):
+        for axis, (bound, size) in enumerate(zip(ints(bounds) or (), shape, strict=False)):
+            if abs(bound) > size and not mask >> axis & 1:
+                yield f"a bound along axis {axis} is {bound}; the limit is {size}"
+
+
+def _several(n: op.Concatenation) -> str | None:
+    alone = len(n.xs) == 1 and sizes(n)[:1] == (1,)
+    return "it has one input; it needs two or more" if alone else None
+
+
+def _computed_start(n: op.DynamicUpdateSlice) -> str | None:
+    return "its start is a constant; it must be computed" if c.is_constant(n.start) else None
+
+
+def _whole_lanes(n: op.TopKV2) -> Reasons:
+    yield c.wrong_dtypes([n.x], [DType.FLOAT32, DType.FLOAT16])
+    if (depth := nhwc(n.x)[3]) % _LANES:
+        yield f"it works along {depth} channels; they must be a multiple of {_LANES}"
+
+
+def _lookup(n: op.Gather | op.EmbeddingLookup) -> Reasons:
+    yield within("indices' rank", len(sizes(n.indices)), [1])
+    table = n.x if isinstance(n, op.Gather) else n.table
+    if is_weight(table) and not c.is_constant(table):
+        yield "its table is stored as float16; it must be a plain constant"
+    if isinstance(n, op.EmbeddingLookup):
+        yield within("table's rank", len(sizes(table)), [2])
+
+
+def _one_hot(n: op.OneHot) -> Reasons:
+    shape = sizes(n.indices)
+    yield within("axis", n.axis, [-1, len(shape)])
+    if len(shape) == 3 and shape[:2] != (1, 1):
+        yield f"its indices have shape {list(shape)}; at rank 3 only the last axis may exceed 1"
+
+
+def _blocks(n: op.DepthToSpace | op.SpaceToDepth) -> str | None:
+    return None if n.block_size > 1 else f"its block_size is {n.block_size}; it must be above 1"
+
+
+def _known_composite(n: op.StablehloComposite) -> str | None:
+    return (
+        None
+        if n.composite_name in _COMPOSITES
+        else f"the target has no composite {n.composite_name!r}"
+    )
+
+
+_BINARY = (
+    op.Add, op.Atan2, op.Comparison, op.Div, op.FloorDiv, op.FloorMod, op.LogicalAnd, op.LogicalOr,
+    op.Maximum, op.Minimum, op.Mul, op.Pow, op.SquaredDifference, op.Sub,
+)  # fmt: skip
 _OPERATORS: Operators = {
-    (*_UNARY, *_CLAMPS, *_POOLS, op.HardSwish, op.Quantize, op.Dequantize, op.Densify, op.Lstm): [],
-    (op.Concatenation, op.Pack, op.Unpack, op.Split, op.SplitV, op.Reshape, op.Tile, op.Resize): [],
-    (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected): [_fixed_bias],
-    (op.Slice, op.StridedSlice, op.Padded): [c.min_rank(3)],
-    (op.Add, op.Mul): [_broadcast],
-    (op.DepthToSpace, op.SpaceToDepth): [_blocks],
-    _BINARY: [_distinct],
-    _REDUCTIONS: [c.dtype_of("axes", "i32")],
+    **{classes: [c.dtypes(names)] for names, classes in _KERNELS.items()},
+    _BINARY: [_broadcast, fusions.joins_a_split],
     _SELECTS: [_select],
+    (op.Add, op.Div, op.Mul, op.Sub): [_clamped_integers],
+    (op.ArgMax, op.ReverseV2): [_along_channels],
+    (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv): [_weights("bias")],
+    (op.DepthToSpace, op.SpaceToDepth): [_blocks],
+    (op.EmbeddingLookup, op.Gather): [_lookup, c.dtype_of("indices", "i32")],
+    (op.Concatenation, op.Pack): [fusions.rejoins_a_split],
+    (*fusions.LAYERS, *_POOLS): [fusions.padding_survives],
+    (*fusions.LAYERS, *_POOLS, op.Add, op.Mul): [fusions.output_survives],
     op.AddN: [_two_terms],
-    op.BatchMatMul: [_no_adjoints, _one_matrix],
+    op.BatchMatMul: [_batches],
     op.Cast: [_cast],
-    op.Comparison: [_read_as_float],
+    op.Concatenation: [_several],
     op.Conv2D: [_groups],
-    op.Cumsum: [c.dtype_of("x", "f32 f16")],
-    op.DepthwiseConv2D: [c.stated_multiplier],
-    op.FullyConnected: [c.option("weights_format", 0), _whole_rows],
-    op.Gather: [_gather, c.dtype_of("indices", "i32"), c.option("batch_dims", 0)],
+    op.Cumsum: [_past_batch, c.option("exclusive", False), c.option("reverse", False)],
+    op.Custom: [c.custom(*_CUSTOM)],
+    op.DepthwiseConv2D: [c.stated_multiplier, _one_tap],
+    op.Dequantize: [_unpacked_constant],
+    op.DynamicUpdateSlice: [c.min_rank(2), _computed_start],
+    op.EmbeddingLookup: [c.constant("table")],
+    op.FullyConnected: [
+        *(c.min_rank(2), c.whole_rows, _dense_bias, c.option("weights_format", 0))
+    ],
+    op.Gather: [c.option("batch_dims", 0)],
+    op.LeakyRelu: [_leak],
     op.MirrorPad: [_reflects],
     op.OneHot: [_one_hot, c.dtype_of("indices", "i32"), c.constant("on_value", "off_value")],
-    op.PRelu: [_slope],
+    op.Padded: [c.min_rank(3), c.dtype_of("paddings", "i32"), _padded_batch, c.constant("value")],
+    op.Pow: [_power],
+    op.PRelu: [_weights("y"), _slope],
+    op.Reduce: [c.some_axis],
+    op.Reshape: [c.no_scalar],
     op.ResizeBilinear: [c.one_alignment],
-    op.Softmax: [c.option("beta", 1)],
-    op.StridedSlice: [_forwards, c.option("shrink_axis_mask", 0), *c.NO_IMPLIED_AXES],
-    op.Transpose: [c.min_rank(2)],
-    op.Custom: [c.custom(*_CUSTOM)],
+    op.ReverseV2: [c.one_axis],
+    op.Slice: [c.dtype_of("begin", "i32")],
+    op.Softmax: [c.min_rank(2), c.option("beta", 1)],
+    op.StablehloComposite: [_known_composite],
+    op.StridedSlice: [_bounds, c.option("shrink_axis_mask", 0), *c.NO_IMPLIED_AXES],
+    op.TopKV2: [c.min_rank(2), c.constant("k"), _whole_lanes],
+    op.Transpose: [c.min_rank(2), c.unsigned_perm],
+    op.TransposeConv: [_same_padding],
 }  # fmt: skip
 _EVERYWHERE = [
-    *(c.max_rank(4), _types, _version, _fed, c.constant(*op.SETTING_OPERANDS)),
+    *(c.max_rank(4), _version, _fed, _distinct, c.constant(*op.SETTING_OPERANDS)),
     c.activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1, Act.TANH),
 ]
 

@@ -34,7 +34,7 @@ def _whole_rows(n: op.FullyConnected) -> str | None:
     """luci takes every axis but the last for the batch, and cannot check a dynamic one."""
     if any(size is None for size in (n.x.type.shape or ())[:-1]):
         return None
-    return c.within("input's last axis", c.nhwc(n.x)[3], [c.nhwc(n.weights)[3]])
+    return c.whole_rows(n)
 
 
 def _biased(n: op.Conv2D | op.DepthwiseConv2D) -> str | None:
@@ -44,9 +44,13 @@ def _biased(n: op.Conv2D | op.DepthwiseConv2D) -> str | None:
 _OPERATORS: Operators = {
     _IMPORTED: [],
     (op.Conv2D, op.DepthwiseConv2D): [_biased],
+    (op.MirrorPad, op.OneHot, op.Resize, op.ScatterNd, op.Slice, op.Tile, op.Transpose): [
+        c.constant(*op.SETTING_OPERANDS)
+    ],
     op.DepthwiseConv2D: [c.stated_multiplier],
     op.FullyConnected: [_whole_rows],
-    op.Transpose: [c.constant("perm"), c.unsigned_perm],
+    op.Tile: [c.dtype_of("multiples", "i32")],
+    op.Transpose: [c.unsigned_perm],
 }
 
 TARGETS = [Target("one", _OPERATORS)]

@@ -7,7 +7,6 @@ It checks little, so many limits here guard against wrong answers, not against a
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.analysis.constants import ints
 from circleopt.nodes import Node
 from circleopt.targets import constraints as c
 from circleopt.targets.constraints import Reasons, at_most, sizes, within
@@ -62,7 +61,7 @@ def _loadable(n: Node) -> str | None:
 def _spares_outputs(n: Node) -> str | None:
     """Where onert allocates the outputs, as it does from Python, it plans them as any tensor."""
     for x in n.operands:
-        if x and not isinstance(x, op.Leaf) and any(type(use) is op.Output for use, _ in x.uses):
+        if x and not isinstance(x, op.Leaf) and c.is_output(x):
             return "it reads an output of the model, whose memory onert then reuses"
     return None
 
@@ -88,8 +87,7 @@ def _rank_4_to_broadcast(n: op.FloorMod) -> str | None:
 def _reduction(n: op.Reduce) -> Reasons:
     """The check is of sizes, not of axes."""
     before, after = sizes(n.x), sizes(n)
-    if ints(n.axes) == ():
-        yield "it reduces no axis"
+    yield c.some_axis(n)
     if len(before) == 4 and len(after) in (2, 3):
         batch, height, width, depth = before
         allowed = [(batch, depth), (batch, height, width)]
@@ -128,16 +126,8 @@ def _quantize(n: op.Quantize) -> str | None:
     )
 
 
-def _whole_bounds(n: op.StridedSlice) -> str | None:
-    return within("number of bounds", c.nhwc(n.begin)[-1], [len(sizes(n.x))])
-
-
 def _shape_operand(n: op.Reshape) -> str | None:
     return "it has no shape operand; onert does not read new_shape" if n.shape is None else None
-
-
-def _no_scalar(n: Node) -> str | None:
-    return "its result has rank 0; it must be at least 1" if n.type.rank == 0 else None
 
 
 def _whole_condition(n: op.Select) -> str | None:
@@ -146,10 +136,6 @@ def _whole_condition(n: op.Select) -> str | None:
     if len(rows) == 1 < len(sizes(n)) and rows != (1,):
         return "its condition has rank 1; it must have the shape of its branches"
     return None
-
-
-def _one_axis(n: op.ReverseV2) -> str | None:
-    return within("number of axes", c.nhwc(n.axis)[-1], [1])
 
 
 def _computed_left(n: op.BatchMatMul) -> str | None:
@@ -191,15 +177,15 @@ _OPERATORS: Operators = {
     op.LogSoftmax: [c.min_rank(1)],
     op.OneHot: [c.dtype_of("result", "f32"), c.dtype_of("indices", "i32")],
     op.Quantize: [_quantize],
-    op.Reshape: [_shape_operand, _no_scalar],
+    op.Reshape: [_shape_operand, c.no_scalar],
     op.ResizeBilinear: [c.one_alignment],
-    op.ReverseV2: [_one_axis],
+    op.ReverseV2: [c.one_axis],
     op.RmsNorm: [c.min_rank(3), c.max_rank(4)],
     op.RoPE: [_one_position],
     op.Select: [_whole_condition],
     op.Slice: [c.max_rank(4)],
-    op.SquaredDifference: [_no_scalar, c.max_rank(4)],
-    op.StridedSlice: [c.max_rank(5), _whole_bounds, *c.NO_IMPLIED_AXES],
+    op.SquaredDifference: [c.no_scalar, c.max_rank(4)],
+    op.StridedSlice: [c.max_rank(5), c.all_bounds, *c.NO_IMPLIED_AXES],
     op.Tile: [c.dtype_of("multiples", "i32")],
     op.Transpose: [c.constant("perm"), c.unsigned_perm],
 }  # fmt: skip

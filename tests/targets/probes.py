@@ -5,6 +5,8 @@ shape and `$[2, 3]` for a random constant. Both are float32 unless a dtype comes
 bracket; `%ids[4]` is an int32 input of zeros and ones.
 """
 
+# ruff: noqa: E501  (a probe reads best on one line)
+
 import itertools
 import math
 import re
@@ -64,8 +66,11 @@ def elementwise():
             yield f"{name}(%{shape})"
     yield from ("gelu(%[3, 6], approximate=true)", "softmax(%[3, 6], beta=0.5)", "tanh($[3, 6])")
     yield from (f"leaky_relu(%[3, 6], alpha={alpha})" for alpha in (0.1, 0.0, -0.5, 2.0))
-    yield from (f"pow(%[3, 6], {power})" for power in (2.0, 3.0, -1.0, 0.5, 4.0))
-    yield from (f"{name}(%[3, 6] * 100.0)" for name in ("tanh", "logistic", "softmax", "gelu", "elu"))
+    yield from (f"pow(%[3, 6], {power})" for power in (2.0, 3.0, -1.0, 0.5, 4.0, -2.0, 1.0, 5.0))
+    yield "pow(%[3, 6], f32[6] {2.0})"
+    yield from (
+        f"{name}(%[3, 6] * 100.0)" for name in ("tanh", "logistic", "softmax", "gelu", "elu")
+    )
     for name in _BINARY.split():
         for shape in ([3, 6], [1, 4, 6], [2, 4, 3, 6], [1, 2, 3, 4, 6]):
             yield from (f"{name}(%{shape}, {y})" for y in (f"%{shape}", "$[6]", "$[]", "%[6]"))
@@ -98,6 +103,9 @@ def broadcasting():
                     yield f"{name}({kind}{other}, %{shape})"
             yield f"prelu(%{shape}, ${other})"
             if 1 < len(shape) < 5:
+                yield f"sub(${shape}, %{other})"
+                yield f"add(%i32{shape}, $i32{other})"
+                yield f"logical_and(%bool{shape}, $bool{other})"
                 yield f"maximum(%{shape}, %{other})"
                 yield f"select_v2(%bool{other}, %{shape}, %{shape})"
                 yield f"select_v2(%bool{shape}, %{shape}, ${other})"
@@ -106,10 +114,16 @@ def broadcasting():
         yield from (f"select({kind}bool{shape}, %{shape}, %{shape})" for kind in "%$")
         yield f"select_v2(%{shape} > 0.0, %[], %{shape})"
         yield f"select_v2($bool{shape}, $[], %{shape})"
+        yield f"select_v2(%bool{shape}, $[], $[1])"
         yield f"select(%bool{shape[:1]}, %{shape}, %{shape})"
         for name in ("add", "div", "minimum", "squared_difference", "less", "pow", "floor_mod"):
             yield from (f"{name}(%{shape}, %{other})" for other in (shape, [*shape[:-1], 1]))
-    for x, y in (([3, 1], [1, 6]), ([2, 4, 1], [2, 1, 6]), ([1, 4, 1, 6], [2, 1, 3, 1]), ([4, 1], [6])):
+    for x, y in (
+        ([3, 1], [1, 6]),
+        ([2, 4, 1], [2, 1, 6]),
+        ([1, 4, 1, 6], [2, 1, 3, 1]),
+        ([4, 1], [6]),
+    ):
         for name in ("add", "mul", "sub", "maximum", "less"):
             yield from (f"{name}(%{x}, %{y})", f"{name}(%{x}, ${y})", f"{name}(${x}, %{y})")
     for dtype in PLAIN:
@@ -135,7 +149,7 @@ def reductions():
     for name, axis, dtype in itertools.product(("arg_max", "arg_min"), ("-1", "[1]"), PLAIN[:2]):
         yield f"{name}(%[2, 4, 6], {axis}, output_type={dtype})"
     yield from (f"cumsum(%[1, 4, 2, 6], 1, {flag}=true)" for flag in ("exclusive", "reverse"))
-    yield from (f"topk_v2(%{shape}, 2).{i}" for shape in SHAPES[1:8] for i in (0, 1))
+    yield from (f"%t = topk_v2(%{shape}, 2); return %t.0, %t.1" for shape in [*SHAPES[1:8], [1, 8]])
 
 
 def movement():
@@ -158,9 +172,11 @@ def movement():
         yield from (f"pad({x}, {pads})", f"padv2({x}, {pads}, 1.5)")
         yield f"tile({x}, {_with(ones, axis, 2)})"
         yield f"reverse_v2({x}, [{axis}])"
-        yield f"%s = unpack({x}, num={size}, axis={axis}); return %s.0, %s.{size - 1}"
+        yield f"%s = unpack({x}, num={size}, axis={axis}); return %s.0, -%s.{size - 1}"
         yield f"split_v({x}, [{size}], {axis}, num_splits=1).0"
-        for indices in ("[0, 0, 0]", "0") if size == 1 else ("[1, 0, 1]", "1", "%ids[3]", "%ids[1, 3]"):
+        for indices in (
+            ("[0, 0, 0]", "0") if size == 1 else ("[1, 0, 1]", "1", "%ids[3]", "%ids[1, 3]")
+        ):
             yield f"gather({x}, {indices}, axis={axis})"
         if size == 1:
             continue
@@ -182,6 +198,7 @@ def movement():
             f"{_with(ones, rank - 1, 2)}, {zeros}, {ones}, begin_mask={every >> 1}, end_mask={every}",
             f"{_with(zeros, rank - 1, -3)}, {_with(shape, rank - 1, -1)}, {ones}",
             f"{zeros}, {[99] * rank}, {_with(ones, rank - 1, 4)}",
+            f"{_with(zeros, rank - 1, 1)}, {[99] * rank}, {ones}",
             f"{_with(zeros, rank - 1, -99)}, {_with(shape, rank - 1, 2)}, {ones}",
             f"{_with(zeros, rank - 1, -1)}, {_with(shape, rank - 1, 0)}, {ones}, "
             f"shrink_axis_mask={1 << rank - 1}",
@@ -201,18 +218,35 @@ def movement():
         yield f"%s = split_v({x}, [2, 4], -1, num_splits=2); return %s.0, %s.1"
         yield f"%s = unpack({x}, num=6, axis=-1); return %s.0, %s.5"
         yield f"%x = {x}; concatenation([%x, %x, %x], axis=-1)"
-        yield from (f"concatenation([{x}], axis=0)", f"pack([{x}], axis=0)", f"pack([{x}, ${shape}], axis=0)")
+        yield from (
+            f"concatenation([{x}], axis=0)",
+            f"pack([{x}], axis=0)",
+            f"pack([{x}, ${shape}], axis=0)",
+        )
         yield from (f"gather({x}, [1, 0], axis=-1)", f"gather({x}, [1i64, 0], axis={rank - 1})")
         yield from (f"gather_nd({x}, [[0], [0]])", f"reverse_v2({x}, [-1])")
         yield f"dynamic_update_slice({x}, %{_with(shape, rank - 1, 2)}, {_with(zeros, rank - 1, 1)})"
+        yield f"dynamic_update_slice({x}, %{_with(shape, rank - 1, 2)}, %ids[{rank}])"
         yield f"one_hot(%ids{shape}, 3, 1.0, 0.0, axis=-1)"
-    for indices, table in itertools.product(([], [5], [1, 5], [2, 5], [1, 2, 5]), ([7], [7, 6], [7, 4, 6])):
+    for dtype in PLAIN:
+        x = f"%{dtype}[1, 4, 6]"
+        yield f"concatenation([{x}, ${dtype}[1, 2, 6]], axis=1)"
+        yield f"concatenation([%{dtype}[4], ${dtype}[2]], axis=0)"
+        yield f"gather(${dtype}[6], %ids[3], axis=0)"
+    for depth in (3, 4, 8, 9):
+        yield f"arg_max(%[1, 9, 5, {depth}], 3, output_type=i32)"
+        yield f"reverse_v2(%[1, 3, 5, {depth}], [3])"
+    for indices, table in itertools.product(
+        ([], [5], [1, 5], [2, 5], [1, 2, 5]), ([7], [7, 6], [7, 4, 6])
+    ):
         yield f"gather(${table}, %ids{indices}, axis=0)"
         yield f"embedding_lookup(%ids{indices}, ${table})"
     yield "gather($[7, 6], cast(%ids[5], type=i64), axis=0)"
     yield "gather(%[2, 4, 6], %ids[2, 3], axis=1, batch_dims=1)"
     yield from ("reverse_v2(%[2, 4, 6], [1, 2])", "one_hot(%ids[1, 1, 1, 1], 3, 2.0, 1.0, axis=-1)")
-    yield from (f"one_hot(%ids{s}, 3, 1.0, 0.0, axis={a})" for s in ([4, 1], [1, 1, 4]) for a in (-1, 1))
+    yield from (
+        f"one_hot(%ids{s}, 3, 1.0, 0.0, axis={a})" for s in ([4, 1], [1, 1, 4]) for a in (-1, 1)
+    )
     yield from ("fill([2, 3], %[])", "range(0, %i32[] * 0 + 4, 1)", "where(%bool[3, 4])")
 
 
@@ -232,7 +266,12 @@ def windows():
             more = max(k - stride, 0) if padding == "VALID" else 0
             result = [batch, height * stride + more, width * stride + more, 5]
             yield f"transpose_conv({result}, $[5, {k}, {k}, {depth}], {x}, $[5], {steps})"
-        for uneven in ("stride_h=2", "stride_w=2", "dilation_h_factor=2", "stride_h=2, dilation_w_factor=2"):
+        for uneven in (
+            "stride_h=2",
+            "stride_w=2",
+            "dilation_h_factor=2",
+            "stride_h=2, dilation_w_factor=2",
+        ):
             yield f"conv2d({x}, $[5, 3, 2, {depth}], $[5], padding={padding}, {uneven})"
             yield f"depthwise_conv2d({x}, $[1, 3, 2, {depth}], $[{depth}], padding={padding}, {uneven})"
     for shape in IMAGES:
@@ -255,7 +294,11 @@ def windows():
             yield f"conv2d(%[{batch}, 5, 4, 8], $[{filters}, 3, 3, {per_group}], $[{filters}])"
         for name in ("resize_bilinear", "resize_nearest_neighbor"):
             for size in (grown[1:3], [4, 11], [1, 1]):
-                for flag in ("align_corners=false", "align_corners=true", "half_pixel_centers=true"):
+                for flag in (
+                    "align_corners=false",
+                    "align_corners=true",
+                    "half_pixel_centers=true",
+                ):
                     yield f"{name}({x}, {size}, {flag})"
         for block, channels in ((1, 4), (2, 4), (2, 16), (3, 18)):
             yield f"depth_to_space(%[{batch}, 3, 2, {channels}], block_size={block})"
@@ -263,6 +306,11 @@ def windows():
         yield f"space_to_batch_nd(%[{batch}, 4, 5, 3], [2, 2], [[0, 0], [1, 0]])"
         yield f"batch_to_space_nd(%[{4 * batch}, 4, 5, 3], [2, 2], [[0, 0], [1, 0]])"
         yield f"local_response_normalization({x}, radius=1, bias=1.0, alpha=0.5, beta=0.5)"
+    for k, stride, size, batch in itertools.product((1, 2, 3, 4, 5), (1, 2, 3, 4), (4, 5), (1, 2)):
+        for short in (0, 1)[:stride]:
+            result = [batch, size * stride - short, size * stride - short, 2]
+            operands = f"{result}, $[2, {k}, {k}, 3], %[{batch}, {size}, {size}, 3], $[2]"
+            yield f"transpose_conv({operands}, stride_h={stride}, stride_w={stride})"
     yield "space_to_batch_nd(%[1, 4, 3], [2], [[0, 0]])"
     yield "batch_to_space_nd(%[2, 4, 3], [2], [[0, 0]])"
     yield "conv3d(%[1, 4, 4, 4, 2], $[2, 2, 2, 2, 3], $[3])"
@@ -276,6 +324,8 @@ def products():
             yield f"fully_connected(%{shape}, $[5, {depth}], $[5], keep_num_dims={keep})"
     for activation in ACTIVATIONS:
         yield f"fully_connected(%[3, 6], $[5, 6], $[5], fused_activation_function={activation})"
+    for x, rows in itertools.product(([1, 8], [3, 8], [1, 3, 8], [1, 1, 3, 8]), (4, 5)):
+        yield from (f"fully_connected(%{x}, %[{rows}, 8], {b})" for b in ("none", f"$[{rows}]"))
     yield from ("fully_connected($[3, 6], %[5, 6])", "fully_connected(%[3, 6], $[5, 6], $[1, 5])")
     batches = ([], [1], [2], [1, 3], [2, 3], [2, 1], [1, 1], [1, 2, 3])
     for left, right in itertools.product(batches, repeat=2):
@@ -307,7 +357,7 @@ def packed_weights():
             "prelu(%[1, 5, 4, 8], W[1, 1, 8])",
         ):
             yield re.sub(r"W(\[.*?\])", rf"dequantize(${dtype}\1{scale})", body)
-            if dtype in ("i8", "i4"):
+            if dtype in ("i8", "i4") and "depthwise" not in body:  # that needs a scale per channel
                 yield re.sub(r"W(\[.*?\])", rf"${dtype}\1{scale}", body)
     for dtype in ("i8", "i4"):
         scales = "<scale=[0.25, 0.5, 0.125, 0.25], axis={}>"
@@ -323,21 +373,82 @@ def neighbours():
     """Operators that are right alone, in company."""
     for shape, name in itertools.product(([3, 8], [1, 4, 2, 8]), ("add", "mul", "sub", "maximum")):
         halves = f"%s = split(-1, %{shape}, num_splits=2); "
-        for body in ("%s.0, %s.1", "%s.1, %s.0", "%s.0, tanh(%s.1)", "tanh(%s.0), %s.1", "%s.1, $[]"):
+        for body in (
+            "%s.0, %s.1",
+            "%s.1, %s.0",
+            "%s.0, tanh(%s.1)",
+            "tanh(%s.0), %s.1",
+            "%s.1, $[]",
+        ):
             yield f"{halves}{name}({body})"
         yield f"%s = split_v(%{shape}, [4, 4], -1, num_splits=2); {name}(%s.0, %s.1)"
         yield f"%s = unpack(%{shape}, num=8, axis={len(shape) - 1}); {name}(%s.0, %s.1)"
         yield f"%x = tanh(%{shape}); {name}(%x, %x)"
         yield f"%x = tanh(%{shape}); {name}(abs(%x), %x)"
+    for body in (
+        "%s.0 + %s.0 * %s.1", "%s.0 * logistic(%s.0) + %s.1", "%s.1 + %[1, 4, 2, 4]",
+        "%[1, 4, 2, 4] + %s.0", "tanh(%s.0) * tanh(%s.1)", "tanh(%s.0) * abs(%s.1), %s.1",
+        "(%s.0 + 1.0) * (%s.1 + 2.0)", "%s.0 + %s.1, %s.0 - %s.1", "tanh(%s.0), %s.0 + %s.1",
+        "concatenation([%s.1, %s.0], axis=3)", "concatenation([tanh(%s.1), %s.0], axis=3)",
+        "conv2d(%s.1, $[4, 1, 1, 4], $[4]) + %s.0", "conv2d(%s.0, $[4, 1, 1, 4], $[4]) + %s.1",
+        "conv2d(%s.1, $[4, 1, 1, 4], $[4]) + %s.1, %s.0", "%s.0 * mean(%s.1, [1], keep_dims=true)",
+        "reshape(%s.0, [1, 4, 2, 4]) + %s.1", "%s.0 + reshape(%s.1, [1, 4, 2, 4])",
+        "reshape(%s.0, [8, 4]) + reshape(%s.1, [8, 4])", "tanh(%s.0), abs(%s.1) + 1.0",
+    ):  # fmt: skip
+        yield f"%s = split(-1, %[1, 4, 2, 8], num_splits=2); return {body}"
+    for i, j in itertools.permutations(range(3), 2):
+        yield f"%s = split(1, %[1, 6, 2, 8], num_splits=3); %s.{i} - %s.{j}"
     yield "%s = split(-1, %[3, 8], num_splits=2); return tanh(%s.0), tanh(%s.1)"
     yield "%s = split(-1, %[3, 8], num_splits=2); return tanh(%s.1)"
+    image = "%[1, 4, 4, 4]"
+    margins = "[[0, 0], [1, 1], [1, 1], [0, 0]]"
+    makers = [
+        f"conv2d({image}, $[4, 3, 3, 4], $[4])",
+        f"depthwise_conv2d({image}, $[1, 3, 3, 4], $[4])",
+        f"transpose_conv([1, 4, 4, 4], $[4, 3, 3, 4], {image}, $[4])",
+        f"fully_connected({image}, $[4, 4], $[4], keep_num_dims=true)",
+        *(f"pad({x}, {margins})" for x in (image, f"relu({image})")),
+        *(f"padv2({image}, {margins}, {value})" for value in ("0.0", "1.5", "-3e38")),
+        f"mirror_pad({image}, {margins})",
+        "pad(%[1, 4, 4, 2], [[0, 0], [0, 0], [0, 0], [0, 2]])",
+        *(f"{image} {sign} $[4]" for sign in "+*"),
+        f"reshape(tanh({image}), [1, 4, 4, 4])",
+    ]
+    readers = [
+        *(f"%x {sign} {y}" for sign in "+*" for y in ("$[4]", "$[]")),
+        *("%x + tanh(%x)", "relu(%x)", "reshape(%x, [-1, 4])"),
+        "conv2d(%x, $[4, 3, 3, 4], $[4], padding=VALID)",
+        "conv2d(%x, $[4, 3, 3, 4], $[4], padding=SAME)",
+        "depthwise_conv2d(%x, $[1, 3, 3, 4], $[4], padding=VALID)",
+        "fully_connected(%x, $[4, 4], $[4])",
+        *(
+            f"{p}_pool2d(%x, filter_height=2, filter_width=2, padding=VALID)"
+            for p in ("max", "average")
+        ),
+    ]
+    for maker, reader, shown in itertools.product(makers, readers, ("", "%x, ")):
+        if "e38" not in maker or "max" in reader:
+            yield f"%x = {maker}; return {shown}{reader}"
+    for name, order in itertools.product(("concatenation", "pack"), ("01", "10", "011")):
+        parts = ", ".join(f"%s.{i}" for i in order)
+        yield f"%s = split(-1, tanh(%[1, 2, 8]), num_splits=2); tanh({name}([{parts}], axis=2))"
+    yield "%x = %[1, 4, 6]; pack([%x, %x], axis=1)"
     yield "%x = tanh(%[3, 8]); return %x, abs(%x) + 1.0"
     yield "%x = %[3, 8] > 0.0; return cast(%x, type=f32), select_v2(%x, %[3, 8], 0.0)"
     yield "cast(logical_and(%[3, 8] > 0.0, logical_not(%[3, 8] > 1.0)), type=f32)"
     yield "cast(reshape(%[3, 8] > 0.0, [1, 24]), type=f32)"
 
 
-FAMILIES = (elementwise, broadcasting, reductions, movement, windows, products, packed_weights, neighbours)
+FAMILIES = (
+    elementwise,
+    broadcasting,
+    reductions,
+    movement,
+    windows,
+    products,
+    packed_weights,
+    neighbours,
+)
 
 
 def _values(rng, dtype, shape):

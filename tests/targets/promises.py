@@ -1,16 +1,13 @@
 """What `--target` and `--partition` promise, as checks on any module."""
 
-from importlib.util import find_spec
-
 import circleopt
 from circleopt import validate
 from circleopt.nodes import Cast, Shape, View
 from circleopt.report.fit import fixed_by
 from circleopt.targets.target import find_target, rejected
-from circleopt.verification.child import RunError
 from tests.fuzzing.promises import Breach, interface
-from tests.support import child, to_bytes
-from tests.targets.micro import agrees, run_on_micro
+from tests.runtimes import HAS_MICRO, Refused, agrees, on_micro
+from tests.support import to_bytes
 
 
 def breach(subject, name):
@@ -41,7 +38,7 @@ def _faults(subject, target):
     fixed = fixed_by(lambda m: circleopt.optimize(m, target=target), subject.module, target)
     if (len(fixed) == len(before)) != (not left):
         yield "a true forecast", f"it fixes {len(fixed)} of {len(before)}, and leaves {left}"
-    if target.name == "tflite-micro" and not left and subject.runs and find_spec("tflite_micro"):
+    if target.name == "tflite-micro" and not left and subject.runs and HAS_MICRO:
         yield from _faults_on_micro(subject, saved)
 
     module = subject.module.copy()
@@ -85,9 +82,10 @@ def _faults_on_micro(subject, module):
         return
     circleopt.convert(module := module.copy(), "tflite")
     try:
-        actual = child.call(run_on_micro, to_bytes(module), inputs, len(expected))
-    except RunError as error:
+        actual = on_micro(to_bytes(module), inputs).outputs
+    except Refused as error:
         yield "running on the device", str(error)
         return
-    if not agrees(module, actual, expected) and subject.well_conditioned():
+    quantized = any(node.type.quantization for node in module.main.nodes)
+    if not agrees(actual, expected, quantized=quantized) and subject.well_conditioned():
         yield "the same answers on the device", ""
