@@ -29,8 +29,14 @@ from tests.targets.probes import build, probes
 from tools.target_micro import inputs_for
 
 
+def reasons_against(module, target):
+    if target != "onert":
+        circleopt.convert(module := module.copy(), "tflite")
+    return [reason for problem in rejections(module, target) for reason in problem.reasons]
+
+
 def outcome(target, module, inputs):
-    """ "right", "wrong" or "refused", with the runtime's words; None if LiteRT cannot tell."""
+    """One of "right", "wrong" and "refused", with the runtime's words; None if LiteRT fails."""
     tflite = module.copy()
     try:
         circleopt.convert(tflite, "tflite")
@@ -98,11 +104,7 @@ def main():
             result, words = cache[probe]
             if result is None:
                 continue
-            if arguments.target != "onert":
-                circleopt.convert(module, "tflite")
-            reasons = [
-                r for problem in rejections(module, arguments.target) for r in problem.reasons
-            ]
+            reasons = reasons_against(module, arguments.target)
             counts[result, "rejected" if reasons else "accepted"] += 1
             if arguments.all or (result == "right") == bool(reasons):
                 print(f"{result}: {probe} // {words} // {'; '.join(reasons) or 'accepted'}")

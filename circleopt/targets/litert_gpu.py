@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from circleopt import nodes as op
+from circleopt.analysis.axes import named_axes
 from circleopt.analysis.constants import ints
 from circleopt.nodes import Act, Node
 from circleopt.targets import constraints as c
 from circleopt.targets import litert_gpu_fusions as fusions
 from circleopt.targets.constraints import Reasons, at_most, nhwc, sizes, within
 from circleopt.targets.litert_gpu_fusions import SPLITS, is_weight
-from circleopt.targets.target import Operators, Target
+from circleopt.targets.target import Constraint, Operators, Target
 from circleopt.targets.versions import required_version
 from circleopt.types import DType
 
@@ -90,7 +91,7 @@ def _fed(n: Node) -> str | None:
     return None
 
 
-def _weights(*operands: str) -> c.Constraint:
+def _weights(*operands: str) -> Constraint:
     def constraint(n: Node) -> Reasons:
         for name in operands:
             if (x := getattr(n, name)) is not None and not is_weight(x):
@@ -243,7 +244,7 @@ def _same_padding(n: op.TransposeConv) -> str | None:
 def _along_channels(n: op.ArgMax | op.ReverseV2) -> str | None:
     """The zeros that fill the last four channels take part."""
     shape = sizes(n.x)
-    if len(shape) < 2 or c.axes_of(n.axis, n.x) != [len(shape) - 1] or not shape[-1] % _LANES:
+    if len(shape) < 2 or named_axes(n) != [len(shape) - 1] or not shape[-1] % _LANES:
         return None
     if isinstance(n, op.ReverseV2) and shape[-1] < _LANES:
         return None
@@ -251,7 +252,7 @@ def _along_channels(n: op.ArgMax | op.ReverseV2) -> str | None:
 
 
 def _past_batch(n: op.Cumsum) -> str | None:
-    return "it sums along axis 0, the batch" if c.axes_of(n.axis, n.x) == [0] else None
+    return "it sums along axis 0, the batch" if named_axes(n) == [0] else None
 
 
 def _padded_batch(n: op.Padded) -> str | None:

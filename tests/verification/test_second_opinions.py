@@ -12,9 +12,9 @@ from circleopt.nodes import Const, Padding, i32
 from circleopt.verification.child import RunError
 from circleopt.verification.comparison import compare
 from tests.fuzzing.graphs import random_module
+from tests.runtimes import Refused, on_micro, on_onert
 from tests.support import (
     assert_same_values,
-    child,
     model,
     op_counts,
     random_inputs,
@@ -23,7 +23,6 @@ from tests.support import (
     tensor,
     weights,
 )
-from tests.verification.vendors import run_on_micro, run_on_onert
 
 pytestmark = pytest.mark.filterwarnings("ignore::circleopt.CircleOptWarning")
 
@@ -41,9 +40,7 @@ def opinion(runtime, module, inputs, folder, optimized=True):
         circleopt.optimize(module)
     path = str(folder / f"model.{module.format}")
     circleopt.save(module, path)
-    if runtime == "onert":
-        return child.call(run_on_onert, path, inputs)
-    return child.call(run_on_micro, path, inputs, len(module.main.outputs))
+    return on_onert(path, inputs) if runtime == "onert" else on_micro(path, inputs).outputs
 
 
 def nchw_network():
@@ -90,7 +87,7 @@ def faults_on(runtime, module, folder):
     try:
         expected = run(module, inputs)
         before = opinion(runtime, module, inputs, folder, optimized=False)
-    except RunError:
+    except (RunError, Refused):
         return None
     if any(compare(*pair).fault for pair in zip(expected, before, strict=True)):
         return None
