@@ -176,12 +176,12 @@ def _without_adjoints(n: op.BatchMatMul) -> Ways:
         *batch, rows, columns = range(len(_shape(x)))
         return transpose(x, [*batch, columns, rows]) if adjoint else x
 
+    if len(_shape(n.y)) > 2 and set(_shape(n.y)[:-2]) == {1}:
+        yield view(n.with_fields(y=view(n.y, _shape(n.y)[-2:])), n.type.shape)
     if n.adj_x or n.adj_y:
         yield n.with_fields(
             x=turned(n.x, n.adj_x), y=turned(n.y, n.adj_y), adj_x=False, adj_y=False
         )
-    elif len(_shape(n.y)) > 2 and set(_shape(n.y)[:-2]) == {1}:
-        yield view(n.with_fields(y=view(n.y, _shape(n.y)[-2:])), n.type.shape)
 
 
 # Moving data

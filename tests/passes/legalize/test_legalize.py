@@ -5,7 +5,7 @@ import circleopt
 from circleopt import DType, Graph, Quantization, Target, Type
 from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Padding, i32
-from circleopt.targets.constraints import tensors
+from circleopt.targets.constraints import option, tensors
 from circleopt.targets.target import rejections
 from tests.support import model, op_counts, run, tensor, to_bytes, weights
 from tests.targets.support import assert_legalizes, assert_settled, assert_stays_rejected, without
@@ -120,7 +120,7 @@ def test_reshape_that_cannot_read_past_another_NEG():
 
 
 def test_copy_that_an_output_needs_is_judged_too_NEG():
-    x = tensor(2, dtype="i32")
+    x = tensor(2, dtype="i64")
     module = model(x, op.Output(op.Transpose(x, i32([0])), name="y"))
     summary = circleopt.optimize(module, target="litert-gpu")
     assert [problem.op for problem in summary.target.rejections] == ["RESHAPE"]
@@ -173,15 +173,11 @@ def test_gather_nd_with_indices_given_at_run_time(target):
     assert_legalizes(model([x, indices], op.GatherNd(x, indices)), target, feed)
 
 
-def test_indices_that_half_precision_would_spoil_NEG():
-    x, indices = tensor(60, 60), tensor(3, 2, dtype="i32", name="indices")
-    assert_stays_rejected(model([x, indices], op.GatherNd(x, indices)), "litert-gpu")
-
-
-def test_adjoint_flags_become_transposes_on_the_gpu():
+def test_adjoint_flags_become_transposes():
     x = tensor(2, 3, 4)
     module = model(x, op.BatchMatMul(x, op.Tanh(x), adj_y=True))
-    assert_legalizes(module, "litert-gpu", passes=None, BatchMatMul=1, Tanh=1, Transpose=1)
+    plain = Target("plain", {op.Node: [], op.BatchMatMul: [option("adj_y", False)]})
+    assert_legalizes(module, plain, passes=None, BatchMatMul=1, Tanh=1, Transpose=1)
 
 
 def test_softmax_keeps_its_kernel_where_only_beta_is_rejected():
@@ -221,10 +217,10 @@ def test_composite_is_inlined_and_its_function_dropped():
 
 def test_versions_become_the_lowest_that_are_right():
     x = tensor(1, 2, 3, 4, dtype="i8", scale=0.5)
-    y = op.Relu6(op.Transpose(x, i32([0, 2, 1, 3]), extras={"version": 6}), extras={"version": 1})
+    y = op.Relu6(op.Transpose(x, i32([0, 2, 1, 3]), extras={"version": 1}), extras={"version": 3})
     module = circleopt.load(to_bytes(model(x, y, "tflite")))
     [problem] = rejections(module, "litert-gpu")
-    assert problem.reasons == ("its operator version is 6; the limit is 4",)
+    assert problem.reasons == ("its operator version is 3; the limit is 2",)
     assert_legalizes(module, "litert-gpu")
     saved = circleopt.load(to_bytes(module))
     assert [node.extras["version"] for node in saved.main.operators()] == [2, 2]

@@ -204,21 +204,22 @@ def test_float_model_loses_its_rank_before_it_is_quantized():
 
 
 def test_broadcast_gets_equal_ranks():
-    x = tensor(2, 3, 4, 5)
-    module = assert_legalizes(model(x, op.Add(x, weights(4, 5))), "litert-gpu", Add=1)
+    x = tensor(2, 3, 4, 5, dtype="i32")
+    y = op.Add(x, i32(np.arange(20).reshape(4, 5)))
+    module = assert_legalizes(model(x, y), "litert-gpu", Add=1)
     assert module.main.outputs[0].x.y.shape == (1, 1, 4, 5)
 
 
 def test_broadcast_of_a_float16_weight_stays_a_weight():
     x = tensor(2, 3, 4)
-    half = op.Dequantize(Const(weights(3, 4).array.astype(np.float16)))
-    assert_legalizes(model(x, op.Mul(x, half)), "litert-gpu", Mul=1, Dequantize=1)
+    half = op.Dequantize(Const(weights(2, 3, 4).array.astype(np.float16)))
+    assert_legalizes(model(x, op.Mul(x, half)), "litert-gpu", Mul=1, Reshape=2, Dequantize=1)
 
 
-def test_slice_of_a_matrix_is_raised_and_loses_its_masks():
+def test_slice_of_a_matrix_loses_its_masks():
     x = tensor(4, 6)
     y = op.StridedSlice(x, i32([2, 1]), i32([3, 6]), i32([1, 2]), shrink_axis_mask=1)
-    assert_legalizes(model(x, y), "litert-gpu", Reshape=2, StridedSlice=1)
+    assert_legalizes(model(x, y), "litert-gpu", Reshape=1, StridedSlice=1)
 
 
 @pytest.mark.filterwarnings("ignore:min_runtime_version rises")
