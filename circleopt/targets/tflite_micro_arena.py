@@ -93,6 +93,13 @@ def arena(module: Module) -> Arena:
     return Arena(head, demand.persistent(), demand.loading(), over_time, scratch)
 
 
+def operator_bytes(n: Node) -> int:
+    """What one more operator like `n`, and its result, would add to the tail."""
+    initial, prepared, scratch = needs(n)
+    records = _OPERATOR + EVAL_TENSOR + OPTIONS.get(type(n), (0, 1))[0] + POINTER * len(scratch)
+    return records + sum(map(aligned, (*initial, *prepared)))
+
+
 def head_size(buffers: Iterable[Buffer], offsets: Iterable[int]) -> int:
     return max((at + each.size for each, at in zip(buffers, offsets, strict=True)), default=0)
 
@@ -255,10 +262,15 @@ class Demand:
         return sum(48 * compressed + POINTER * count for compressed, count in pairs if compressed)
 
 
+def lacks_bias(n: Node) -> bool:
+    """Whether saving will give it a bias of zeros."""
+    convolves = isinstance(n, op.Conv2D | op.DepthwiseConv2D)
+    return convolves and n.operands[2] is None and "version" not in n.extras
+
+
 def _unlisted_tensors(n: Node) -> int:
     """Tensors that are no node: an LSTM's intermediates, and the bias that saving adds."""
-    unbiased = isinstance(n, op.Conv2D | op.DepthwiseConv2D) and n.bias is None
-    return len(n.extras.get("intermediates", ())) + (unbiased and "version" not in n.extras)
+    return len(n.extras.get("intermediates", ())) + lacks_bias(n)
 
 
 def _channels(tensor: Node) -> int:

@@ -1,0 +1,1 @@
+"""Fitting a model into a microcontroller: a smaller arena, and less flash."""
