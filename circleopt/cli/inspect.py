@@ -17,13 +17,14 @@ WIDEST_COLUMN = 48  # one long name should not push every row to the right
 
 @click.command("inspect")
 @click.argument("model", type=click.Path(readable=False))
+@click.option("--target", metavar="T", help="With tflite-micro, also show the arena that it takes.")
 @click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
-def command(model: str, as_json: bool) -> None:
+def command(model: str, target: str | None, as_json: bool) -> None:
     """Show a model's interface, operators, weights and costs."""
     from circleopt import files
     from circleopt.report.inspection import inspect
 
-    found = inspect(files.load(model))
+    found = inspect(files.load(model), target=target)
     if as_json:
         click.echo(json.dumps(found.as_json(), indent=2))
     else:
@@ -46,6 +47,16 @@ def _sections(found: Inspection) -> Iterator[tuple[str, Rows]]:
         "appended ZIP": found.archive_bytes and byte_text(found.archive_bytes),
     }
     yield "Model", [(label, str(value)) for label, value in model.items() if value]
+    if arena := found.arena:
+        figures = {
+            "total": arena.total,
+            "tensors and scratch": arena.planned,
+            "scratch at the peak": arena.scratch,
+            "persistent": arena.persistent,
+            "needed to load": arena.required if arena.loads_in_more else 0,
+        }
+        sizes = [(label, f"{size:,} bytes") for label, size in figures.items() if size]
+        yield "Arena", [*sizes, ("peak", arena.peak.place)] if arena.peak else sizes
     yield "Inputs", [(name, str(type)) for name, type in found.inputs]
     yield "Outputs", [(name, str(type)) for name, type in found.outputs]
     for key, index, inputs, outputs in found.signatures:

@@ -13,6 +13,8 @@ from circleopt.analysis.work import macs
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Node
+from circleopt.report.arena import ArenaUse, arena_json
+from circleopt.targets.target import Target
 from circleopt.types import DType, Expr, Type
 
 
@@ -101,9 +103,12 @@ class Inspection(NamedTuple):
     metadata: dict[str, int]
     """The bytes of each entry."""
     archive_bytes: int
+    arena: ArenaUse | None = None
+    """Given tflite-micro as the target."""
 
     def as_json(self) -> dict[str, Any]:
-        return {key: _plain(value) for key, value in self._asdict().items()}
+        plain = {key: _plain(value) for key, value in self._asdict().items() if key != "arena"}
+        return {**plain, **arena_json(self.arena)}
 
 
 def _plain(value: Any) -> Any:
@@ -114,7 +119,7 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def inspect(module: Module) -> Inspection:
+def inspect(module: Module, *, target: Target | str | None = None) -> Inspection:
     """The interface, operators, weights and costs of a model."""
     module.gather_graphs()
     entries = {module.main, *(signature.graph for signature in module.signatures)}
@@ -149,6 +154,7 @@ def inspect(module: Module) -> Inspection:
         subgraphs=subgraphs,
         metadata={entry.name: entry.data.size for entry in module.metadata},
         archive_bytes=module.archive.size if module.archive else 0,
+        arena=ArenaUse.of(module, target),
     )
 
 

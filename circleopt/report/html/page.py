@@ -11,13 +11,16 @@ from circleopt.analysis.memory import schedule
 from circleopt.module import Module
 from circleopt.nodes import Const, Node, Transpose
 from circleopt.passes.layout.explain import forcing_ops
+from circleopt.report.arena import TARGET as MICRO
 from circleopt.report.html.charts import bars, memory_chart, ribbon
 from circleopt.report.html.drawing import Drawing, kind, tensor_name
 from circleopt.report.html.history import Fate, History
 from circleopt.report.html.markup import Content, Markup, left_out, note, shortened, table, tag
 from circleopt.report.inspection import byte_text, count_text, inspect
 from circleopt.report.summary import Figures, Summary, transposed_bytes
+from circleopt.rewriting.internal import without_internal
 from circleopt.rewriting.runner import Pass
+from circleopt.targets.tflite_micro_arena import Arena, arena
 from circleopt.version import __version__
 
 if TYPE_CHECKING:
@@ -38,13 +41,16 @@ def render(history: History, summary: Summary, title: str = "Optimization report
     """The page for a run that `history` listened to."""
     before, after, fates = history.before, history.after, history.fates()
     drawing = Drawing(before, after, fates)
+    micro = summary.target is not None and summary.target.name == MICRO
+    arenas = (arena(without_internal(before)), arena(after)) if micro else None
     sections: dict[str, Content] = {
         "Verification": None if summary.verdict is None else _verification(summary.verdict),
         "Target": None if summary.target is None else _target(summary.target),
         "Graph": _graphs(before, after, drawing),
         "Operators": _histogram(before, after),
         "Passes": _passes(summary, history.passes, fates),
-        "Activation memory": _memory(before, after, drawing),
+        "Activation memory": None if arenas else _memory(before, after, drawing),
+        "Arena": _arena(*arenas, drawing) if arenas else None,
         "Remaining Transposes": _transposes(after, drawing),
     }
     anchors = {name: name.lower().replace(" ", "-") for name in sections if sections[name]}
@@ -53,14 +59,14 @@ def render(history: History, summary: Summary, title: str = "Optimization report
         "main",
         tag("header", tag("h1", title), note(f"circleopt {__version__}")),
         tag("nav", (tag("a", name, href=f"#{anchor}") for name, anchor in anchors.items())),
-        tag("dl", _figures(before, after), class_="figures"),
+        tag("dl", _figures(before, after, arenas), class_="figures"),
         (tag("section", tag("h2", name), sections[name], id=id) for name, id in anchors.items()),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
 
-def _figures(before: Module, after: Module) -> Iterator[Markup]:
+def _figures(before: Module, after: Module, arenas: tuple[Arena, Arena] | None) -> Iterator[Markup]:
     old, new = inspect(before), inspect(after)
     first, last = Figures.of(before), Figures.of(after)
     yield _figure("Operators", first.ops, last.ops, "{:,}".format)
@@ -68,7 +74,11 @@ def _figures(before: Module, after: Module) -> Iterator[Markup]:
     yield _figure("Bytes transposed", first.transposed_bytes, last.transposed_bytes, byte_text)
     yield _figure("Weights", first.weight_bytes, last.weight_bytes, byte_text)
     yield _figure("MACs", old.macs, new.macs, count_text)
-    yield _figure("Peak memory", old.peak_activation_bytes, new.peak_activation_bytes, byte_text)
+    if arenas:
+        yield _figure("Arena", arenas[0].total, arenas[1].total, byte_text)
+    else:
+        peaks = old.peak_activation_bytes, new.peak_activation_bytes
+        yield _figure("Peak memory", *peaks, byte_text)
 
 
 def _figure(label: str, before: int, after: int, text: Callable[[int], str]) -> Markup:
@@ -152,6 +162,27 @@ def _memory(before: Module, after: Module, drawing: Drawing) -> Iterator[Content
             *(f"The peak of {byte_text(new[peak])} is now at ", _named(peak, drawing), ". "),
             "These are the bytes of the tensors that are alive as each operator of the main "
             "graph and its callees runs, with a dynamic axis counted as 1.",
+        )
+
+
+def _arena(old: Arena, new: Arena, drawing: Drawing) -> Iterator[Content]:
+    yield _key("before", "after")
+    yield memory_chart(
+        *([a.persistent + used for used in a.over_time.values()] for a in (old, new))
+    )
+    parts = {
+        "Tensors and scratch buffers": (old.planned, new.planned),
+        "Persistent data": (old.persistent, new.persistent),
+        "Arena": (old.total, new.total),
+        "Needed to load": (old.required, new.required),
+    }
+    rows = [(label, f"{before:,}", f"{after:,}") for label, (before, after) in parts.items()]
+    yield table(["Bytes", "#Before", "#After"], rows)
+    if new.peak:
+        yield note(
+            *("The peak is now at ", _named(new.peak, drawing), ". "),
+            "The curves are the bytes in use as each operator runs, persistent data included. "
+            "The arena also has the gaps that the planner leaves between tensors.",
         )
 
 
