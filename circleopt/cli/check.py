@@ -39,7 +39,7 @@ def command(model: str, target: str | None, as_json: bool, drop_unknown_fields: 
         click.echo(printable(str(fault)))
     for line in targets.rejection_lines(findings.rejections, findings.fixable, target or ""):
         click.echo(line)
-    for line in use.lines() if use else ():
+    for line in use.lines() if use and findings.ok else ():
         click.echo(line)
     counts = {"problem": len(findings.problems), "warning": len(findings.warnings)}
     tally = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
