@@ -268,6 +268,25 @@ class Graph:
                 stack += self._detach(node)
         return len(self.nodes) < size
 
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that puts the graph and its very nodes back as they are now."""
+        nodes = {node: (dict(vars(node)), dict(node.uses)) for node in self.nodes}
+        fields = self.inputs, self.outputs, self._last_suffix
+
+        def restore() -> None:
+            for node in self.nodes:
+                node.graph = None
+            self.inputs, self.outputs, self._last_suffix = fields
+            self.nodes, self.constants = dict.fromkeys(nodes), {}
+            self._names = self._order = None
+            for node, (state, uses) in nodes.items():
+                vars(node).clear()
+                vars(node).update(state, uses=dict(uses))
+                if isinstance(node, Const):
+                    self.constants.setdefault(node.data, []).append(node)
+
+        return restore
+
     @contextmanager
     def journal(self) -> Iterator[list[Node]]:
         """A list to which every node is appended that a change may have given work."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from circleopt.errors import UsageError
@@ -53,6 +53,10 @@ class Module:
         self.description = description
         self.archive = archive
         self.extras: dict[str, Any] = {}
+        self.imported = False
+        """Whether it came from ONNX, and so has never run on any of our targets."""
+        self.fixed_sizes = False
+        """Whether its static sizes are binding. Otherwise callers may resize its inputs."""
         self.gather_graphs()
 
     @property
@@ -76,6 +80,17 @@ class Module:
         used = set(reachable_graphs([self.main, *entries, *(s.graph for s in self.signatures)]))
         count, self.graphs = len(self.graphs), [graph for graph in self.graphs if graph in used]
         return len(self.graphs) < count
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that undoes every change to the graphs from now on."""
+        graphs, undo = list(self.graphs), [graph.checkpoint() for graph in self.graphs]
+
+        def restore() -> None:
+            self.graphs = list(graphs)
+            for each in undo:
+                each()
+
+        return restore
 
     def copy(self) -> Module:
         """A module that can be changed freely; it shares only the weights."""
@@ -101,6 +116,7 @@ class Module:
             archive=self.archive,
         )
         module.extras = dict(self.extras)
+        module.imported, module.fixed_sizes = self.imported, self.fixed_sizes
         return module
 
     def __repr__(self) -> str:

@@ -52,9 +52,33 @@ def range_of(n: Node, reach: int = 6) -> Range:
         return ANY
     if isinstance(n, op.Logistic | op.Softmax | op.Abs | op.Square | op.Exp):
         return 0, inf
-    if isinstance(n, op.FusesActivation):
-        return RANGES.get(activation_of(n), ANY)
-    return CLAMP_RANGES.get(type(n), ANY)
+    own = RANGES.get(activation_of(n), ANY) if isinstance(n, op.FusesActivation) else ANY
+    low, high = CLAMP_RANGES.get(type(n), own)
+    return min(max(low, _lower_bound(n, reach - 1) if reach else -inf), high), high
+
+
+def _lower_bound(n: Node, reach: int) -> float:
+    """Enough to see that a variance plus an epsilon is positive."""
+    match n:
+        case op.Const() if n.type.element_count == 1 and n.uniform is not None:
+            return float(n.uniform)
+        case op.SquaredDifference() | op.Mul() if n.x is n.y or isinstance(n, op.SquaredDifference):
+            return 0
+        case op.Pow(_, op.Const(uniform=2)):
+            return 0
+        case op.Add(x, y) | op.Maximum(x, y) | op.Mul(x, y):
+            a, b = range_of(x, reach)[0], range_of(y, reach)[0]
+            if isinstance(n, op.Maximum):
+                return max(a, b)
+            return -inf if min(a, b) < 0 else max(a, b) if isinstance(n, op.Add) else 0
+        case op.Mean(x) | op.Sum(x) if range_of(x, reach)[0] >= 0:
+            return 0
+    return -inf
+
+
+def is_positive(n: Node) -> bool:
+    """Whether every value is a normal float above zero. Of zero, XNNPACK's Rsqrt gives NaN."""
+    return range_of(n)[0] >= float(np.finfo(np.float32).tiny)
 
 
 def _starts_at_zero(n: Node) -> bool:

@@ -10,10 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
 
-import numpy as np
-
 from circleopt import nodes as op
-from circleopt.analysis.constants import float_constant
+from circleopt.analysis.weights import follows_trained_layer, is_trained_layer
 from circleopt.graph import Graph
 from circleopt.nodes import Node
 from circleopt.types import DType
@@ -22,8 +20,6 @@ _HYBRID = (
     op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected, op.BatchMatMul, op.Effect,
     op.Lstm, op.BidirectionalSequenceLstm, op.BidirectionalSequenceRnn,
 )  # fmt: skip
-_SAMPLED_WEIGHTS = 64
-_TRAINED_REACH = 12  # operators
 
 
 class Step(IntEnum):
@@ -48,31 +44,6 @@ def step_of(n: Node) -> Step:
     return found if any(x and x.type.dtype.is_float for x in n.operands) else Step.NONE
 
 
-def _is_trained_layer(n: Node) -> bool:
-    """Sums of arbitrary weights do not tie, as sums of whole numbers or averages do."""
-    if not isinstance(n, op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.FullyConnected):
-        return False
-    weights = float_constant(n.operands[1])
-    return weights is not None and weights.derived(_look_arbitrary)
-
-
-def _look_arbitrary(weights: op.Const) -> bool:
-    flat = weights.array.reshape(-1)
-    sample = np.abs(flat[:: flat.size // _SAMPLED_WEIGHTS + 1].astype(np.float64))
-    written_out = np.isclose(sample * 3200, np.round(sample * 3200), rtol=1e-6, atol=0)
-    return len(set(sample[~written_out].tolist())) > max(sample.size // 4, 2)
-
-
-def _follows_trained_layer(n: Node) -> bool:
-    reached = [n]
-    for node in reached:
-        if _is_trained_layer(node):
-            return True
-        if len(reached) < _TRAINED_REACH and isinstance(node, op.Elementwise | op.Selects):
-            reached += [x for x in node.operands if x and x.code and x.type.shape == n.type.shape]
-    return False
-
-
 class Rounding:
     """The analysis for one run. It follows values through calls, loops and variables."""
 
@@ -90,7 +61,7 @@ class Rounding:
             return False
         if self._step_after(n, Step.STAIRCASE):
             return True
-        return bool(self._step_after(n, Step.THRESHOLD)) and not _follows_trained_layer(n)
+        return bool(self._step_after(n, Step.THRESHOLD)) and not follows_trained_layer(n)
 
     def forget_if_shared(self, old: Node, replacements: Iterable[Node]) -> None:
         """A value that takes over the readers of `old` reaches their steps from now on."""
@@ -116,7 +87,7 @@ class Rounding:
                 return found
             for later in self._successors(node):
                 carries = later.type.dtype.is_float or later.type.dtype is DType.NONE
-                untied = step is Step.THRESHOLD and _is_trained_layer(later)
+                untied = step is Step.THRESHOLD and is_trained_layer(later)
                 if carries and not untied and later not in came_from:
                     came_from[later] = node
                     stack.append(later)

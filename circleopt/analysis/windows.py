@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from circleopt import nodes as op
 from circleopt.nodes import Const, Node
-from circleopt.types import Dim
+from circleopt.types import Dim, dim
 
 Sliding: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.Conv3D | op.MaxPool2D
 
@@ -64,7 +64,7 @@ def margins_of(paddings: Node) -> Margins | None:
 
 def group_count(n: op.Conv2D) -> int | None:
     """Into how many groups a convolution divides its channels, if that is known."""
-    channels, per_group = ((x.type.shape or [None])[-1] for x in (n.x, n.filter))
+    channels, per_group = (dim.declared((x.type.shape or [None])[-1]) for x in (n.x, n.filter))
     return (
         channels // per_group
         if isinstance(channels, int) and isinstance(per_group, int) and per_group

@@ -9,7 +9,7 @@ from circleopt import nodes as op
 from circleopt.analysis.constants import is_weight
 from circleopt.analysis.shapes import shape_of
 from circleopt.nodes import Node
-from circleopt.types import Dim
+from circleopt.types import Dim, dim
 
 
 def macs(node: Node) -> int:
@@ -45,7 +45,7 @@ def _cell_macs(x: Node, parameters: Iterable[Node | None]) -> int:
 
 
 def _product(sizes: Iterable[Dim]) -> int:
-    return math.prod(size for size in sizes if isinstance(size, int))
+    return math.prod(size for size in map(dim.declared, sizes) if size is not None)
 
 
 def _elements(node: Node) -> int:

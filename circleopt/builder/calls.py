@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from circleopt.graph import Graph, copy_node
-from circleopt.nodes import Node
+from circleopt.nodes import Multiple, Node
+from circleopt.nodes.base import unattached
+from circleopt.shape_infer import typed
 
 _INDICES_IN_FILE = ("operator_slot", "tensor_slot")
 
@@ -18,8 +20,12 @@ def moved_copy(node: Node, copies: Mapping[Node | None, Any]) -> Node:
     return copy
 
 
-def inlined(callee: Graph, arguments: Sequence[Node]) -> list[Node]:
-    """The results of a call, computed by copies of the callee's operators."""
+def inlined(callee: Graph, arguments: Sequence[Node]) -> list[Node] | None:
+    """The results of a call, computed by copies of the callee's operators.
+
+    None if the arguments may be resized, and inference cannot tell what sizes follow from that.
+    """
+    resized = any(x.type.is_resizable for x in arguments)
     copies: dict[Node | None, Any] = {
         None: None,
         **dict(zip(callee.inputs, arguments, strict=True)),
@@ -27,5 +33,9 @@ def inlined(callee: Graph, arguments: Sequence[Node]) -> list[Node]:
     for node in callee.ordered():
         if node not in copies:
             copies[node] = moved_copy(node, copies)
-            vars(copies[node]).update(type=node.type.without_names(), content=None)
-    return [copies[output.x] for output in callee.outputs]
+            computed = resized and bool(node.operands)
+            type = node.type.with_shape(None) if computed else node.type.without_names()
+            vars(copies[node]).update(type=type, content=None)
+    results = [typed(copies[output.x]) for output in callee.outputs]
+    shapes = (n.type.shape for n in unattached(results) if not isinstance(n, Multiple))
+    return None if resized and any(s is None or None in s for s in shapes) else results

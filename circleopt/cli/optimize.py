@@ -63,8 +63,8 @@ def _passes(flag: str, name: str, help: str) -> Callable[[_Function], _Function]
 @click.option(
     "--target",
     metavar="T",
-    help="Suit the model to a device: ethos-n, ethos-n-uint8, ethos-u55, ethos-u85, litert-gpu or "
-    "tflite-micro.",
+    help="Suit the model to a device: ethos-n, ethos-n-uint8, ethos-u55, ethos-u85, litert-cpu, "
+    "litert-gpu, one, onert or tflite-micro.",
 )
 @click.option("--partition", is_flag=True, help="Outline what the target runs into functions.")
 @edit_options
@@ -100,6 +100,7 @@ def command(
     from circleopt.cli.summary import summary_lines
     from circleopt.driver.optimize import optimize
     from circleopt.report.summary import Figures
+    from circleopt.targets import find_target
 
     if level == "0" and passes:
         raise click.UsageError("-O0 runs no pass, so it cannot go with --pass or a pass's flag")
@@ -112,7 +113,7 @@ def command(
         with ProgressBar(not quiet) as progress:
             with files.blaming(source):
                 module, edits = load_for(edits, source, drop_unknown_fields)
-                loaded = Figures.of(module)
+                loaded = Figures.of(module, None if target is None else find_target(target))
                 old_size = os.path.getsize(source)
                 old_size += loaded.weight_bytes if loaded.weight_bytes > old_size else 0  # external
                 notes = apply_edits(module, edits)

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING
 
 from circleopt.driver.flags import add_profile_data, edit_interface
-from circleopt.driver.stages import reason_to_leave, run_stages, select_stages
+from circleopt.driver.promises import GuardedRun
+from circleopt.driver.stages import Plan, reason_to_leave, select_passes
 from circleopt.errors import CircleOptWarning, UsageError, warn
 from circleopt.files import Path, blaming, require_writable, write_atomically
 from circleopt.module import Module
-from circleopt.nodes import Node
 from circleopt.passes.circle2circle import EDITS, SETTINGS
-from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.report.fit import Fit
-from circleopt.report.summary import Figures, Summary
+from circleopt.report.summary import Figures, Requirements, Summary
+from circleopt.rewriting.internal import without_internal
 from circleopt.rewriting.runner import Pass, PhaseListener
 from circleopt.shape_infer import infer_untyped
-from circleopt.targets.selection import select_target
+from circleopt.targets.selection import (
+    Combined,
+    default_target,
+    format_owner,
+    plain_target,
+    wanted_target,
+)
 from circleopt.targets.target import Target, find_target
 from circleopt.validate import guarding
 from circleopt.verification.verdict import VerificationError
 
 if TYPE_CHECKING:
+    from circleopt.report.html import History
     from circleopt.verification.samples import Data
     from circleopt.verification.verdict import Verdict
 
@@ -60,11 +65,13 @@ def optimize(
     if data is not None and not verify:
         raise UsageError("input data is only used to verify")
     flags, passes = _split_flags(passes)
-    stages = select_stages(passes, skip)
+    listeners = list(listeners)
+    plan = select_passes(passes, skip)
     target = None if target is None else find_target(target)
     if report is not None:
         require_writable(report)
-    change = partial(_change, stages=stages, target=target, partition=partition)
+    if partition and target and target.memory:
+        raise UsageError(f"{target.name} cannot load the calls that partitioning makes")
 
     with ExitStack() as guards:
         if "mute_warnings" in flags:
@@ -74,33 +81,53 @@ def optimize(
         module.gather_graphs()
         for graph in reversed(module.graphs):
             infer_untyped(graph)
-        before, tally = Figures.of(module), _Tally()
+        before = Figures.of(module, target)
         if "disable_validation" not in flags:
-            guards.enter_context(guarding(module, refuse=bool(stages or target)))
+            guards.enter_context(guarding(module, refuse=bool(plan.general or target)))
         if "generate_profile_data" in flags:
             add_profile_data(module)
         if flags & EDITS.keys():
             edit_interface(module, flags)
             verify = bool(verify)  # the file no longer has this interface
         original = module.copy() if verify else module
-        listeners = [tally, *listeners]
-        if report is not None:
-            from circleopt.report import html
+        stored = Requirements.of(module)
+        held = _held(without_internal(module), target, named=passes is not None)
+        resizable = plan.resizable and held.resizes and not module.fixed_sizes
+        plan = plan._replace(legalizes=target is not None, resizable=resizable)
+        histories: list[History] = []
 
-            listeners.append(history := html.History(module))
-        if regions := change(module, listeners):
-            tally.changes["partition"] = regions
+        def listening() -> list[PhaseListener]:
+            if report is not None:
+                from circleopt.report.html import History
+
+                histories[:] = [History(module)]
+            return [*listeners, *histories]
+
+        changes = _change(module, plan, held, partition, listening)
         verdict = (
             _compared(original if verify is True else verify, module, data) if verify else None
         )
 
     fit = None if target is None else Fit.of(module, target)
-    summary = Summary(before, Figures.of(module), dict(tally.changes), fit, verdict)
+    summary = Summary(
+        before,
+        Figures.of(module, target),
+        changes,
+        fit,
+        verdict,
+        _runtimes(module, held),
+        Requirements.of(module).beyond(stored),
+    )
     if report is not None:
+        from circleopt.report.html import render
+
         with blaming(report):
-            write_atomically(report, [html.render(history, summary).encode()])
+            write_atomically(report, [render(histories[0], summary).encode()])
     if verdict is not None and not verdict.ok:
         from circleopt.driver.bisection import first_breaking_change
+
+        def change(copy: Module, watchers: Sequence[PhaseListener]) -> object:
+            return _change(copy, plan, held, partition, lambda: watchers)
 
         culprit = first_breaking_change(original, change, data=data)
         message = f"{verdict}\n{culprit}" if culprit else str(verdict)
@@ -109,32 +136,53 @@ def optimize(
 
 
 def _split_flags(passes: Iterable[str | Pass] | None) -> tuple[set[str], list[str | Pass] | None]:
-    """Take out circle2circle's edits and settings. Settings alone leave the default pipeline."""
+    """Take out circle2circle's edits and settings. As there, they run no pass by themselves."""
     if passes is None:
         return set(), None
     named = list(passes)
     flags = {each for each in named if isinstance(each, str) and each in (*EDITS, *SETTINGS)}
-    rest = [each for each in named if not (isinstance(each, str) and each in flags)]
-    return flags, None if flags and not rest and flags <= SETTINGS.keys() else rest
+    return flags, [each for each in named if not (isinstance(each, str) and each in flags)]
+
+
+def _held(module: Module, wanted: Target | None, named: bool) -> Combined:
+    if wanted is not None:
+        return wanted_target(module, wanted)
+    return plain_target(module.format) if named else default_target(module)
 
 
 def _change(
     module: Module,
-    listeners: Sequence[PhaseListener],
-    stages: Sequence[Sequence[Pass]],
-    target: Target | None,
+    plan: Plan,
+    target: Combined,
     partition: bool,
-) -> int:
-    """Returns how many regions were outlined."""
-    if target is None:
-        run_stages(module, stages, select_target(module.format), listeners)
-        return 0
-    from circleopt.passes.legalize.legalizer import legalizing_stages
-    from circleopt.passes.legalize.partition import outline_regions
+    listeners: Callable[[], Sequence[PhaseListener]],
+) -> dict[str, int]:
+    """Returns how many changes each pass made."""
+    reason = reason_to_leave(module)
+    if reason or not (plan.general or plan.legalizes):
+        if reason and (plan.general or plan.legalizes):
+            warn(f"not optimized: {reason}")
+        listeners()
+        return {}
+    changes = dict(GuardedRun(module, target, listeners).run(plan))
+    if partition:
+        from circleopt.passes.legalize.partition import outline_regions
 
-    stages = legalizing_stages(stages, target)
-    run_stages(module, stages, select_target(module.format, target), listeners)
-    return outline_regions(module, target) if partition and not reason_to_leave(module) else 0
+        if regions := outline_regions(module, target.lead):
+            changes["partition"] = regions
+    return changes
+
+
+def _runtimes(module: Module, target: Combined) -> tuple[str, ...]:
+    owner = format_owner(module.format)
+    kept = (
+        t
+        for t in target.members
+        if t is owner
+        or t in target.whole
+        or (t is target.lead and (t.fallback or t.accepts(module)))
+    )
+    return tuple(each.name for each in kept)
 
 
 def _compared(reference: Module | Path, module: Module, data: Data | None) -> Verdict:
@@ -144,12 +192,3 @@ def _compared(reference: Module | Path, module: Module, data: Data | None) -> Ve
     for warning in verdict.warnings:
         warn(warning)
     return verdict
-
-
-class _Tally(PhaseListener):
-    def __init__(self) -> None:
-        self.changes: Counter[str] = Counter()
-
-    def changed(self, current: Pass, node: Node | None) -> None:
-        if current is not infer_shapes:
-            self.changes[current.name] += 1

@@ -2,53 +2,122 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from circleopt.errors import UsageError, warn
+from circleopt.errors import UsageError
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
-from circleopt.nodes import CallOnce, Custom, If, Node, StablehloComposite, While
-from circleopt.passes.pipeline import DEFAULT
+from circleopt.nodes import CallOnce, Custom, If, Node, SplitV, StablehloComposite, While
+from circleopt.passes.pipeline import GENERAL, TUNE
 from circleopt.passes.registry import find_pass
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.passes.simplify.litert_inplace_workaround import copy_shared_views
-from circleopt.passes.symbolic_axes import unknown_axes_named
+from circleopt.passes.symbolic_axes import resizable_axes, unknown_axes_named
+from circleopt.passes.tune.size_checks import checked_axes, fixing, resizable_input_axes
 from circleopt.rewriting.context import Context
+from circleopt.rewriting.internal import expand_internal_operators
 from circleopt.rewriting.runner import Pass, PhaseListener, PhaseRunner
 from circleopt.shape_infer.arrays import suits
-from circleopt.targets.target import Target
+
+_WORTH_FIXING = 0.95  # of the cost
+_LEAST_GAIN = 10  # times what the checks cost
 
 
-def select_stages(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> list[list[Pass]]:
-    skipped = {find_pass(name).name for name in skip}
+class Plan(NamedTuple):
+    """What a run does to each graph."""
+
+    general: Sequence[Pass]
+    tune: Sequence[Pass] = ()
+    legalizes: bool = False
+    resizable: bool = False
+    """Whether the result must stay right when callers resize its inputs."""
+    may_fix_sizes: bool = True
+    forbidden: frozenset[str] = frozenset()
+    """Kinds of operator that no pass may make."""
+
+    def without(self, names: Container[str]) -> Plan:
+        general, tune = ([p for p in stage if p.name not in names] for stage in self[:2])
+        may_fix_sizes = self.may_fix_sizes and "fix_sizes" not in names
+        return self._replace(general=general, tune=tune, may_fix_sizes=may_fix_sizes)
+
+
+def select_passes(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> Plan:
+    skipped = {find_pass(name).name for name in skip} - {infer_shapes.name}
     if passes is None:
-        chosen = list(DEFAULT)
-    else:
-        chosen = [find_pass(each) if isinstance(each, str) else each for each in passes]
+        return Plan(GENERAL, TUNE, resizable=True).without(skipped)
+    chosen = [find_pass(each) if isinstance(each, str) else each for each in passes]
     if unfit := [each for each in chosen if not (hasattr(each, "name") and hasattr(each, "run"))]:
         raise UsageError(f"{unfit[0]!r} is no pass: it needs a name and a run(graph) method")
-    if not chosen:
-        return []
-    chosen = [each for each in chosen if each.name not in skipped and each is not infer_shapes]
-    return [[infer_shapes, *chosen]]
+    named = [each for each in chosen if each is not infer_shapes]
+    return Plan([infer_shapes, *named] if chosen else []).without(skipped)
 
 
 def run_stages(
-    module: Module,
-    stages: Sequence[Sequence[Pass]],
-    target: Target,
-    listeners: Sequence[PhaseListener],
+    module: Module, plan: Plan, context: Context, listeners: Sequence[PhaseListener]
 ) -> None:
-    if stages and (reason := reason_to_leave(module)):
-        warn(f"not optimized: {reason}")
-    elif stages:
-        context = Context(module.graphs, target)
-        for graph in _safe_graphs(module):
-            with unknown_axes_named(graph):
-                runner = PhaseRunner(graph, listeners=listeners, context=context)
-                if sum(map(runner.run, stages)):
-                    runner.run([copy_shared_views])  # any pass can make the need for it
-        module.gather_graphs()
+    context.forbidden = plan.forbidden
+    entries = module.entry_graphs()
+    resized = set(entries) if plan.resizable else set()
+    for graph in _safe_graphs(module):
+        with unknown_axes_named(graph):
+            with resizable_axes(graph, inputs=graph in resized):
+                _run_on(graph, plan, context, listeners)
+                axes = [(graph.inputs.index(x), axis) for x, axis in resizable_input_axes(graph)]
+                resized.update(_resized_callees(graph))
+            if (
+                axes
+                and plan.may_fix_sizes
+                and graph in entries
+                and _pays(graph, axes, plan, context)
+            ):
+                PhaseRunner(graph, listeners=listeners, context=context).run([fixing(axes)])
+                with resizable_axes(graph, inputs=True):
+                    _run_on(graph, plan, context, listeners)
+    module.gather_graphs()
+
+
+def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[PhaseListener]) -> None:
+    run = PhaseRunner(graph, listeners=listeners, context=context).run
+    general, last = plan.general or [infer_shapes], []
+    changed = False
+    if plan.legalizes:
+        from circleopt.passes.legalize import legalizer
+
+        changed = run([infer_shapes, *legalizer.STORAGE])
+        last = [legalizer.separate_outputs, legalizer.legalize]
+    changed |= run(general)
+    # Each later stage has the general passes tidy up after it, if it has changed anything.
+    if run([expand_internal_operators, *plan.tune, *last]):
+        changed = True
+        run([*general, *plan.tune, *last])
+    if changed:
+        run([copy_shared_views])  # any pass can make the need for it
+
+
+def _resized_callees(graph: Graph) -> Iterator[Graph]:
+    for node in graph.nodes:
+        if node.subgraph_options and any(x and x.type.is_resizable for x in node.operands):
+            yield from node.subgraphs
+
+
+def _pays(graph: Graph, axes: Sequence[tuple[int, int]], plan: Plan, context: Context) -> bool:
+    """Whether fixing these axes gains enough, found by trying it on a copy."""
+    trial, target = graph.copy(), context.target
+    rehearsal = Context([trial], target)
+    rehearsal.forbidden = plan.forbidden
+    PhaseRunner(trial, context=rehearsal).run([fixing(axes)])
+    if len(checked_axes(trial)) < len(checked_axes(graph)) + len(axes):
+        return False
+    checks = sum(target.cost(n) for n in trial.nodes if isinstance(n, SplitV) and n.checks_size)
+    with resizable_axes(trial, inputs=True):
+        _run_on(trial, plan, rehearsal, ())
+    old, new = (sum(map(target.cost, each.operators())) for each in (graph, trial))
+    if plan.legalizes and not target.lead.fallback:
+        before, after = (sum(map(bool, map(target.faults, g.operators()))) for g in (graph, trial))
+        if before != after:
+            return after < before
+    return new <= _WORTH_FIXING * old and old - new >= _LEAST_GAIN * checks
 
 
 def reason_to_leave(module: Module) -> str | None:

@@ -50,7 +50,7 @@ class _Declared:
     """Every operand in file order; None for one that is left out."""
     uses: dict[tuple[Node, int], None]
     """Who reads this node, and as which operand, oldest first."""
-    graph: Graph | None = None
+    graph: Graph = None
     position: int = 0
     """The place in execution order; nodes made by one rewrite share theirs."""
     content: tuple[Dim, ...] | None = None

@@ -9,6 +9,8 @@ from circleopt.nodes.base import Multiple, Node
 from circleopt.nodes.traits import Selects
 from circleopt.schema import options as opt
 
+SIZE_CHECK = "circleopt/size_check"
+
 
 class Movement(Node):
     """Copies stored values, so the result is quantized as the data operands are."""
@@ -145,6 +147,15 @@ class SplitV(Multiple, Movement, opt.SplitVOptions, code="SPLIT_V"):
     x: Node
     sizes: Node
     axis: Node
+
+    @property
+    def checks_size(self) -> bool:
+        """Whether circleopt put it there for the runtime to refuse an input of another size."""
+        return self.num_splits == 1 and self.results[0].name.startswith(SIZE_CHECK)
+
+    @property
+    def stateful(self) -> bool:
+        return self.checks_size or super().stateful
 
     @property
     def result_count(self) -> int:

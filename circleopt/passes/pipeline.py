@@ -19,7 +19,7 @@ from circleopt.passes.simplify import (
 from circleopt.passes.tune import attention_heads, split_convolutions, subpixel
 from circleopt.rewriting.runner import Pass
 
-DEFAULT: tuple[Pass, ...] = (
+GENERAL: tuple[Pass, ...] = (
     # Layout goes first: most patterns show only once the Transposes between their parts are gone.
     infer_shapes.infer_shapes,
     infer_shapes.remove_dead_code,
@@ -83,13 +83,6 @@ DEFAULT: tuple[Pass, ...] = (
     merge_branches.merge_added_layers,
     merge_layers.merge_concatenated_layers,
     merge_layers.merge_stacked_layers,
-    # These make more operators, so they wait until the others have folded what they can.
-    subpixel.fuse_upsampling_with_conv,
-    subpixel.replace_transpose_conv_with_subpixel,
-    split_convolutions.split_grouped_convolution,
-    split_convolutions.split_narrow_convolution,
-    split_convolutions.turn_column_image,
-    split_convolutions.split_wide_depthwise,
     # Transposes that no axis order removes.
     shuffles.fold_transpose_into_weights,
     shuffles.fuse_pixel_shuffle,
@@ -111,6 +104,18 @@ DEFAULT: tuple[Pass, ...] = (
     litert_inplace_workaround.copy_shared_views,
     sharing.remove_duplicate_const,
 )
+
+TUNE: tuple[Pass, ...] = (
+    subpixel.fuse_upsampling_with_conv,
+    subpixel.replace_transpose_conv_with_subpixel,
+    split_convolutions.split_grouped_convolution,
+    split_convolutions.split_narrow_convolution,
+    split_convolutions.turn_column_image,
+    split_convolutions.split_wide_depthwise,
+)
+"""These follow once nothing is left to fold, and only where the target's cost falls."""
+
+DEFAULT = (*GENERAL, *TUNE)
 
 OPTIONAL: tuple[Pass, ...] = (
     attention_heads.project_per_head,

@@ -1,7 +1,7 @@
-"""Names, for the length of a run, for the dynamic axes that have none.
+"""Symbols, for the length of a run, for the sizes that may be others when the model runs.
 
-Two unknown sizes may differ, so nothing can be concluded from them. Once each unknown size of
-an input has a name, inference can tell where it reappears.
+Two unknown sizes may differ, so nothing can be concluded from them. Once each has a symbol,
+inference can tell where it reappears, and a rewrite that holds for the symbol holds at any size.
 """
 
 from __future__ import annotations
@@ -10,10 +10,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from circleopt.graph import Graph
+from circleopt.shape_infer import infer_untyped
+from circleopt.shape_infer.resizing import make_resizable
 from circleopt.types import Dim, dim
 from circleopt.types.limits import MAX_TENSOR_BYTES
 
 _PREFIX = "?"  # no name of a user's can start so
+
+
+@contextmanager
+def resizable_axes(graph: Graph, inputs: bool) -> Iterator[None]:
+    """See `make_resizable`. Afterwards the graph has the declared sizes again."""
+    declared = {node: node.type for node in graph.nodes}
+    try:
+        make_resizable(graph, inputs)
+        yield
+    finally:
+        for node in graph.nodes:
+            if node.type.static_shape is None:
+                lost = node.type.shape is None and declared.get(node)
+                graph.set_type(node, lost or node.type.as_declared())
+        infer_untyped(graph)
 
 
 @contextmanager

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from circleopt.analysis.axes import moves_data
 from circleopt.analysis.constants import stored_constant
-from circleopt.module import Module
+from circleopt.formats.flatbuffer import runtime_version
+from circleopt.module import Metadata, Module
 from circleopt.nodes import Const, Encoded, Node, Transpose
+from circleopt.passes.tune.size_checks import checked_axes
+from circleopt.rewriting.internal import without_internal
+from circleopt.targets.target import Target
+from circleopt.targets.versions import required_version
 
 if TYPE_CHECKING:
     from circleopt.report.fit import Fit
@@ -29,9 +35,11 @@ class Figures(NamedTuple):
     transposes: int
     transposed_bytes: int
     weight_bytes: int
+    arena_bytes: int | None = None
+    """For a target that plans its memory."""
 
     @classmethod
-    def of(cls, module: Module) -> Figures:
+    def of(cls, module: Module, target: Target | None = None) -> Figures:
         nodes = [node for graph in module.graphs for node in graph.nodes]
         transposes = [node for node in nodes if isinstance(node, Transpose)]
         blobs = {node.data for node in nodes if isinstance(node, Const | Encoded)}
@@ -40,6 +48,46 @@ class Figures(NamedTuple):
             transposes=len(transposes),
             transposed_bytes=sum(map(transposed_bytes, transposes)),
             weight_bytes=sum(blob.size for blob in blobs if blob),
+            arena_bytes=target.memory(without_internal(module))
+            if target and target.memory
+            else None,
+        )
+
+    def as_json(self) -> dict[str, int]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
+
+
+def _release(entry: Metadata, operators: Iterable[tuple[str, int]]) -> str | None:
+    later = runtime_version.releases_after(entry)
+    needs = {later[each] for each in operators if each in later}
+    return max(needs, key=lambda release: [*map(int, release.split("."))], default=None)
+
+
+class Requirements(NamedTuple):
+    """What a model asks of its runtime and its caller."""
+
+    operators: frozenset[str] = frozenset()
+    fixed_axes: frozenset[tuple[str, int]] = frozenset()
+    """The inputs, by name, and their axes on which the runtime refuses another size."""
+    min_runtime_version: str | None = None
+
+    @classmethod
+    def of(cls, module: Module) -> Requirements:
+        operators = [n for graph in module.graphs for n in graph.nodes if n.code]
+        made = ((n.code, required_version(n)) for n in operators if "version" not in n.extras)
+        entries = [entry for entry in module.metadata if entry.name == runtime_version.NAME]
+        return cls(
+            frozenset(n.code for n in operators),
+            frozenset((x.name, axis) for g in module.graphs for x, axis in checked_axes(g)),
+            _release(entries[0], made) if entries else None,
+        )
+
+    def beyond(self, earlier: Requirements) -> Requirements:
+        version = self.min_runtime_version
+        return Requirements(
+            self.operators - earlier.operators,
+            self.fixed_axes - earlier.fixed_axes,
+            None if version == earlier.min_runtime_version else version,
         )
 
 
@@ -50,6 +98,10 @@ class Summary(NamedTuple):
     """How many changes each pass made, for those that made any."""
     target: Fit | None = None
     verdict: Verdict | None = None
+    runtimes: tuple[str, ...] = ()
+    """The names of the targets that the result was kept running on."""
+    new: Requirements = Requirements()
+    """What the result asks for, and the input did not."""
 
     @property
     def changed(self) -> bool:
@@ -57,9 +109,13 @@ class Summary(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "before": self.before._asdict(),
-            "after": self.after._asdict(),
+            "before": self.before.as_json(),
+            "after": self.after.as_json(),
             "passes": self.passes,
+            "runtimes": list(self.runtimes),
+            "new_operators": sorted(self.new.operators),
+            "fixed_axes": [{"input": x, "axis": axis} for x, axis in sorted(self.new.fixed_axes)],
+            "min_runtime_version": self.new.min_runtime_version,
             **({} if self.target is None else {"target": self.target.as_json()}),
             **({} if self.verdict is None else {"verdict": self.verdict.as_json()}),
         }

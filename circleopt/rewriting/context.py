@@ -3,38 +3,46 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from circleopt.analysis.rounding import Rounding
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.nodes import Node, Out, View
 from circleopt.nodes.base import unattached
+from circleopt.targets.cost import generic_cost
 from circleopt.targets.kernels import Kernels
-from circleopt.targets.selection import select_target
-from circleopt.targets.target import Target
+from circleopt.targets.selection import Combined, plain_target
 
 _PATTERN_REACH = 32  # operators
+_CLEAR_GAIN = 0.8  # of the old cost; the prices are no more exact than that
+_TOLERATED_LOSS = 1.1  # on a device that is not the lead
 
 
 class Context:
     """The runner owns this, and hands it to each pass that has a parameter named `context`."""
 
-    def __init__(self, graphs: Sequence[Graph], target: Target) -> None:
+    def __init__(self, graphs: Sequence[Graph], target: Combined) -> None:
         self.target, self.rounding = target, Rounding(graphs)
-        self.inexact = False
-        """Whether the pass at work may change the last bits of floats."""
-        self.folded_bytes: Counter[Graph | None] = Counter()
-        self.inlined_into: set[Graph] = set()
+        self.inexact = self.only_if_cheaper = False
+        """What the pass at work has declared."""
+        self.forbidden: Collection[str] = ()
+        """Kinds of operator that no pass may make."""
+        self.saving_kinds: set[str] = set()
+        """The kinds that some rewrite has made to take the place of more operators."""
+        self.other_kinds: set[str] = set()
+        self.fits_memory: Callable[[], bool] | None = None
         self.can_legalize: Callable[[Node, Graph], bool] = lambda node, graph: False
         """Once the legalizer has run, no pass may make work for it."""
+        self.folded_bytes: Counter[Graph | None] = Counter()
+        self.inlined_into: set[Graph] = set()
         self._kernels: dict[Graph, Kernels] = {}
 
     @classmethod
     def of(cls, graph: Graph) -> Context:
         """For passes that are run on a graph directly."""
         if (module := graph.module) is None:
-            return cls(reachable_graphs([graph]), select_target("circle"))
-        return cls(module.graphs, select_target(module.format))
+            return cls(reachable_graphs([graph]), plain_target("circle"))
+        return cls(module.graphs, plain_target(module.format))
 
     def runs(self, new: Node, graph: Graph) -> bool:
         """Whether every runtime has a kernel for a typed node, or the graph came with the like."""
@@ -44,9 +52,34 @@ class Context:
 
     def permits(self, old: Node, made: Iterable[Node]) -> bool:
         """Whether these typed nodes may be made in the place of `old`."""
-        graph = old.graph
-        assert graph is not None
-        return all(self.runs(new, graph) and self._suits_target(old, new) for new in made)
+        return all(
+            self.runs(new, old.graph)
+            and new.code not in self.forbidden
+            and self._suits_target(old, new)
+            for new in made
+        )
+
+    def is_worthwhile(self, gone: Sequence[Node], made: Sequence[Node]) -> bool:
+        """Whether the operators `made` earn their place, where that is in doubt."""
+        if self.only_if_cheaper and not self.is_cheaper(gone, made):
+            return False
+        if not (outside := sum(map(self.target.leaves_delegate, made))):
+            return True
+        before = sum(map(self.target.leaves_delegate, gone))
+        return outside <= before or (before > 0 and self.is_cheaper(gone, made))
+
+    def is_cheaper(self, gone: Sequence[Node], made: Sequence[Node]) -> bool:
+        """Whether the lead gains clearly, and no other device that has prices loses much."""
+        others = (each.cost for each in self.target.whole if each.cost is not generic_cost)
+        return self._gains(self.target.cost, gone, made, _CLEAR_GAIN) and all(
+            self._gains(cost, gone, made, _TOLERATED_LOSS) for cost in others
+        )
+
+    @staticmethod
+    def _gains(
+        cost: Callable[[Node], float], gone: Sequence[Node], made: Sequence[Node], share: float
+    ) -> bool:
+        return sum(map(cost, made)) <= share * sum(map(cost, gone))
 
     def _suits_target(self, old: Node, new: Node) -> bool:
         """An operator may be rejected only for reasons that held against what it replaces."""

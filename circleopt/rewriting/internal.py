@@ -8,6 +8,7 @@ from circleopt.builder.decompositions import expanded
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
 from circleopt.nodes import Internal
+from circleopt.rewriting.passes import graph_pass
 from circleopt.shape_infer import typed
 
 
@@ -17,9 +18,8 @@ def _internal(graphs: Iterable[Graph]) -> list[tuple[Graph, Internal]]:
 
 def expand_internal(module: Module) -> None:
     """Replace each internal operator by its decomposition."""
-    for graph, node in _internal(module.graphs):
-        if lowered := expanded(node):
-            graph.replace(node, typed(lowered))
+    for graph in reachable_graphs(module.graphs):
+        expand_internal_operators.function(graph)
 
 
 def without_internal(module: Module) -> Module:
@@ -36,3 +36,14 @@ def graph_without_internal(graph: Graph) -> Graph:
     for each, home in homes.items():  # the temporary Module has claimed them
         each.module = home
     return result
+
+
+@graph_pass
+def expand_internal_operators(graph: Graph) -> bool:
+    """Spell out the operators that no file has, once no pattern wants them."""
+    changed = False
+    for node in [n for n in graph.nodes if isinstance(n, Internal)]:
+        if lowered := expanded(node):
+            graph.replace(node, typed(lowered))
+            changed = True
+    return changed

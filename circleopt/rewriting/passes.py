@@ -39,7 +39,7 @@ class Rewrite(BuiltPass):
 
 
 def rewrite(
-    *roots: type[Node], inexact: bool = False
+    *roots: type[Node], inexact: bool = False, only_if_cheaper: bool = False
 ) -> Callable[[Callable[..., Replacement]], Rewrite]:
     """Make a pass of a function that takes a node of these classes and returns its replacement.
 
@@ -48,7 +48,7 @@ def rewrite(
     """
     if not roots or not all(isinstance(root, type) and issubclass(root, Node) for root in roots):
         raise UsageError("@rewrite needs the node classes to look at, as in @rewrite(Transpose)")
-    return lambda propose: Rewrite(propose, roots, inexact)
+    return lambda propose: Rewrite(propose, roots, inexact, only_if_cheaper)
 
 
 def local_pass(

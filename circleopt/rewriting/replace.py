@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from circleopt.analysis.quantization import reinterprets
 from circleopt.errors import InternalError
-from circleopt.nodes import Const, Multiple, Node, Output, Reshape
+from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape, SplitV
 from circleopt.nodes.base import unattached
 from circleopt.rewriting.context import Context
 from circleopt.shape_infer import typed
@@ -50,17 +50,57 @@ def try_replace(
     added = list(unattached(replacements))
     if context.inexact and context.rounding.feeds_rounding(old):
         return False
-    if not (
-        all(context.runs(n, graph) for n in added) if legalizing else context.permits(old, added)
-    ):
-        return False
     kept = {*replacements, *(operand for node in added for operand in node.operands)}
     if any(node and "is_variable" in node.extras for node in kept):
         return False  # it would be read at another time, when it may hold something else
-    if _passes_over_reinterpretation(old, kept):
+    if _skips_a_barrier(old, kept):
+        return False
+    gone, made = _dying_with(old, kept), [node for node in added if node.code]
+    if legalizing:
+        accepted = all(context.runs(node, graph) for node in added)
+    else:
+        accepted = context.permits(old, added) and context.is_worthwhile(gone, made)
+        accepted = accepted and _suits_users(old, replacements, context)
+    if not accepted:
         return False
     context.rounding.forget_if_shared(old, replacements)
+    undo = graph.checkpoint() if context.fits_memory and context.only_if_cheaper else None
     graph.replace(old, *replacements)
+    if undo and context.fits_memory and not context.fits_memory():
+        undo()
+        return False
+    kinds = context.saving_kinds if len(made) < len(gone) else context.other_kinds
+    kinds.update(node.code for node in made)
+    return True
+
+
+def _dying_with(old: Node, kept: set[Node | None]) -> list[Node]:
+    """The operators that nothing needs once `old` is replaced."""
+    found = list(dict.fromkeys((old, *old.results)))
+    dead = set(found)
+    for node in found:
+        for x in node.operands:
+            if x is None or x in dead or x in kept or not x.operands:
+                continue
+            if all(user in dead or (isinstance(user, Out) and not user.uses) for user, _ in x.uses):
+                dead.add(x)
+                found.append(x)
+    return [node for node in found if node.code]
+
+
+def _suits_users(old: Node, replacements: Sequence[Node], context: Context) -> bool:
+    """A device may reject an operator for what it reads, such as the same tensor twice."""
+    faults = context.target.faults
+    for result, new in zip(old.results, replacements, strict=True):
+        if isinstance(new, Const) or (new.graph is None and not isinstance(new, Out)):
+            continue
+        for user in result.users:
+            if isinstance(user, Binary):
+                changed = user.with_operands(
+                    [new if x is result else x for x in user.operands], type=user.type
+                )
+                if faults(changed).keys() - faults(user).keys():
+                    return False
     return True
 
 
@@ -89,11 +129,11 @@ def _would_be_copied(result: Node, replacement: Node) -> bool:
     )
 
 
-def _passes_over_reinterpretation(old: Node, kept: set[Node | None]) -> bool:
-    """Whether the pattern looked through a Movement that changes the scale, and so the values."""
+def _skips_a_barrier(old: Node, kept: set[Node | None]) -> bool:
+    """Whether the pattern looked through a size check, or a Movement that changes the scale."""
     reached, seen = [old], {old}
     for node in reached:
-        if reinterprets(node):
+        if reinterprets(node) or (isinstance(node, SplitV) and node.checks_size):
             return True
         for operand in node.operands:
             if (

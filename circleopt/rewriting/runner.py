@@ -37,7 +37,8 @@ class BuiltPass:
     """A pass made of a function, which gets the run's context if it has a `context` parameter.
 
     With `roots` the function is given each node of those classes, and otherwise the whole graph.
-    An `inexact` pass regroups float arithmetic, which is refused ahead of a rounding step.
+    An `inexact` pass regroups float arithmetic, which is refused ahead of a rounding step. One that
+    is `only_if_cheaper` only proposes, and the target's cost decides.
     """
 
     def __init__(
@@ -45,9 +46,11 @@ class BuiltPass:
         function: Callable[..., Any],
         roots: tuple[type[Node], ...] = (),
         inexact: bool = False,
+        only_if_cheaper: bool = False,
     ) -> None:
         self.name, self.__doc__ = function.__name__, function.__doc__
-        self.function, self.roots, self.inexact = function, roots, inexact
+        self.function, self.roots = function, roots
+        self.inexact, self.only_if_cheaper = inexact, only_if_cheaper
         self.call: Callable[[Any, Context], Any] = lambda subject, context: function(subject)
         if "context" in signature(function).parameters:
             self.call = function
@@ -169,6 +172,7 @@ class _Phase:
     def _run_pass(self, work: _Work) -> None:
         before, graph, queued = self.changes, self.graph, work.queued
         self.context.inexact = bool(work.built and work.built.inexact)
+        self.context.only_if_cheaper = bool(work.built and work.built.only_if_cheaper)
         if self.unswept & work.bit:
             self._begin_sweep(work)
         for listener in self.listeners:

@@ -10,7 +10,7 @@ from circleopt.nodes import Multiple, Node, Out
 from circleopt.nodes.base import unattached
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.rules import shape_rule
-from circleopt.types import DType, Type
+from circleopt.types import Dim, DType, Type, dim
 from circleopt.types.limits import MAX_RANK
 
 AnyNode = TypeVar("AnyNode", bound=Node)
@@ -45,7 +45,12 @@ def settle(declared: Type, inferred: Type) -> Type:
     if declared.shape is None or len(declared.shape) != len(inferred.shape):
         return declared.with_shape(inferred.shape)
     pairs = zip(declared.shape, inferred.shape, strict=True)
-    return declared.with_shape([old if new is None else new for old, new in pairs])
+    return declared.with_shape([old if _tells_less(new, old) else new for old, new in pairs])
+
+
+def _tells_less(inferred: Dim, known: Dim) -> bool:
+    """A later operator may have shown that a resizable size can only be this number."""
+    return inferred is None or (isinstance(known, int) and dim.declared(inferred) == known)
 
 
 def infer(node: Node) -> bool:

@@ -11,7 +11,7 @@ from circleopt.analysis.constants import ints
 from circleopt.analysis.windows import group_count
 from circleopt.nodes import Act, Node
 from circleopt.targets.target import Constraint
-from circleopt.types import DType
+from circleopt.types import DType, dim
 
 Reasons: TypeAlias = Iterator[str | None]
 
@@ -42,7 +42,7 @@ def highest_rank(n: Node) -> int:
 
 def sizes(tensor: Node) -> tuple[int, ...]:
     """The shape, with each dynamic axis at 1, which is how files store one."""
-    return tuple(size if isinstance(size, int) else 1 for size in tensor.type.shape or ())
+    return tensor.type.declared_sizes()
 
 
 def nhwc(tensor: Node) -> tuple[int, ...]:
@@ -159,7 +159,7 @@ def static_past_batch(n: Node) -> str | None:
         if tensor.type.shape is None and tensor.type.dtype is not DType.RESOURCE:
             return "a tensor's rank is unknown; shapes must be fixed"
         for axis, size in enumerate((tensor.type.shape or ())[1:], 1):
-            if not isinstance(size, int):
+            if dim.declared(size) is None:
                 return f"axis {axis} is dynamic; only axis 0 may be (see --input-shape)"
     return None
 

@@ -12,6 +12,7 @@ from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
 from circleopt.nodes import Custom, Node, StablehloComposite
 from circleopt.shape_infer import infer_untyped
+from circleopt.targets.cost import generic_cost
 
 Constraint: TypeAlias = Callable[[Any], "str | Iterable[str | None] | None"]
 """Gives the reason, or the reasons, why a node will not run; None if it has nothing against it."""
@@ -23,6 +24,7 @@ BUILT_IN = {
     "ethos-n-uint8": "ethos_n",
     "ethos-u55": "ethos_u",
     "ethos-u85": "ethos_u",
+    "litert-cpu": "litert_cpu",
     "litert-gpu": "litert_gpu",
     "one": "one",
     "onert": "onert",
@@ -36,10 +38,22 @@ class Target:
     `operators` maps a node class, or a tuple of them, to its constraints. A class stands for its
     subclasses too, and one that is listed twice has to meet both lists. `constraints` hold for
     every operator.
+
+    `cost` gives an operator's time in any one unit, and `memory` the bytes that a module needs.
+    With `resizes`, callers can give a loaded model inputs of other sizes. `fallback` is the
+    target that runs what this one rejects, so that a rejection only costs time.
     """
 
     def __init__(
-        self, name: str, operators: Operators, constraints: Iterable[Constraint] = ()
+        self,
+        name: str,
+        operators: Operators,
+        constraints: Iterable[Constraint] = (),
+        *,
+        cost: Callable[[Any], float] | None = None,
+        memory: Callable[[Module], int] | None = None,
+        resizes: bool = False,
+        fallback: Target | None = None,
     ) -> None:
         if not name or not isinstance(name, str):
             raise UsageError(f"a target needs a name, not {name!r}")
@@ -49,7 +63,10 @@ class Target:
             for cls in key if isinstance(key, tuple) else (key,):
                 if not (isinstance(cls, type) and issubclass(cls, Node)):
                     raise UsageError(f"target {name!r} lists {cls!r}, which is no node class")
-        self.name = name
+        if not all(each is None or callable(each) for each in (cost, memory)):
+            raise UsageError(f"the cost and memory of target {name!r} must be functions")
+        self.name, self.cost, self.memory = name, cost or generic_cost, memory
+        self.resizes, self.fallback = resizes, fallback
         self.operators = {key: _functions(listed) for key, listed in operators.items()}
         self.constraints = _functions(constraints)
         self._by_class: dict[type, tuple[Constraint, ...]] = {}
@@ -65,6 +82,10 @@ class Target:
             if reasons := _asked(constraint, node):
                 found[cls if constraint is _unlisted else constraint] = reasons
         return found
+
+    def accepts(self, module: Module) -> bool:
+        """Whether the device runs every operator of a typed module."""
+        return not any(n.code and self.faults(n) for graph in module.graphs for n in graph.nodes)
 
     def reasons(self, node: Node) -> tuple[str, ...]:
         """Why the device will not run this operator; empty if it will."""
@@ -88,12 +109,11 @@ def _unlisted(node: Node) -> str:
 
 def _asked(constraint: Constraint, node: Node) -> list[str]:
     try:
-        answer = constraint(node)
-        if answer is None:
+        if (answer := constraint(node)) is None:
             return []
-        answers = (
-            [answer] if isinstance(answer, str) or not isinstance(answer, Iterable) else answer
-        )
+        if isinstance(answer, str):
+            return [answer] if answer else []
+        answers: Any = answer if hasattr(answer, "__iter__") else [answer]
         reasons = [reason for reason in answers if reason is not None]
     except Exception as error:
         if getattr(constraint, "__module__", "").startswith("circleopt."):

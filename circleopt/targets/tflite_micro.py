@@ -12,6 +12,7 @@ from circleopt.shape_infer import inferred_types
 from circleopt.targets import constraints as c
 from circleopt.targets.constraints import Reasons, at_most, one_of, sizes, within
 from circleopt.targets.target import Constraint, Operators, Target
+from circleopt.targets.tflite_micro_arena import arena_bytes
 from circleopt.targets.tflite_micro_kernels import stored_sizes
 from circleopt.types import DType
 from circleopt.types.tensor import shape_text
@@ -279,4 +280,4 @@ _OPERATORS: Operators = {
 
 _EVERYWHERE = [c.max_rank(8), _fixed_shapes, c.plain_weights, _no_strings, _inline_buffers]
 
-TARGETS = [Target("tflite-micro", _OPERATORS, _EVERYWHERE)]
+TARGETS = [Target("tflite-micro", _OPERATORS, _EVERYWHERE, memory=arena_bytes)]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from circleopt.errors import UsageError
@@ -36,7 +37,7 @@ class Quotient(NamedTuple):
 class Expr:
     """A size that depends on named axes. Make one with `symbol` or `parse`."""
 
-    __slots__ = ("_text", "size", "terms")
+    __slots__ = ("_text", "declared", "size", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0])))
@@ -44,6 +45,8 @@ class Expr:
         positive_first = sorted(self.terms.items(), key=lambda term: term[1] < 0)
         text = " + ".join(_term_text(*term) for term in positive_first)
         self._text = text.replace("+ -", "- ")
+        self.declared = _declared_value(terms)
+        """The value at the sizes that the model declares, if every symbol is `resizable`."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self._text == other._text
@@ -53,6 +56,35 @@ class Expr:
 
     def __repr__(self) -> str:
         return self._text
+
+
+def _declared_value(terms: Terms) -> int | None:
+    def value(atom: Atom) -> int | None:
+        if isinstance(atom, str):
+            return int(atom.partition("=")[2]) if atom.startswith("?") and "=" in atom else None
+        top, bottom = map(declared, atom)
+        return top // bottom if top is not None and bottom else None
+
+    total = 0
+    for monomial, product in terms.items():
+        for atom in monomial:
+            if (factor := value(atom)) is None:
+                return None
+            product *= factor
+        total += product
+    return total
+
+
+def declared(dim: Dim) -> int | None:
+    """The number that the model declares for a size; None for a dynamic one."""
+    return dim.declared if isinstance(dim, Expr) else dim
+
+
+def as_declared(dim: Dim) -> Dim:
+    """`dim` with each `resizable` symbol at its declared size."""
+    if not isinstance(dim, Expr) or dim.declared is not None:
+        return declared(dim)
+    return substitute(dim, {s: n for s in symbols(dim) if (n := symbol(s).declared) is not None})
 
 
 def _size(atom: Atom) -> int:
@@ -93,14 +125,17 @@ def symbol(name: str) -> Expr:
     return Expr({(name,): 1})
 
 
+def resizable(number: int, size: int) -> Expr:
+    """A symbol for a size that the model declares, but that may be another when it runs."""
+    return symbol(f"?{number}={size}")
+
+
 def add(*dims: Dim) -> Dim:
     total: int | Expr = 0
     for dim in dims:
         if isinstance(dim, int) and isinstance(total, int):
             total += dim
-        elif dim is None or (
-            (result := from_terms([*terms_of(total).items(), *terms_of(dim).items()])) is None
-        ):
+        elif dim is None or ((result := _sum(total, dim)) is None):
             return None
         else:
             total = result
@@ -115,15 +150,26 @@ def mul(*dims: Dim) -> Dim:
         elif dim is None or total is None:
             return 0 if 0 in dims else None
         else:
-            left, right = terms_of(total).items(), terms_of(dim).items()
-            total = from_terms((m + n, a * b) for m, a in left for n, b in right)
+            total = _product(total, dim)
     return total
+
+
+@lru_cache(maxsize=4096)
+def _sum(a: int | Expr, b: int | Expr) -> Dim:
+    return from_terms([*terms_of(a).items(), *terms_of(b).items()])
+
+
+@lru_cache(maxsize=4096)
+def _product(a: int | Expr, b: int | Expr) -> Dim:
+    left, right = terms_of(a).items(), terms_of(b).items()
+    return from_terms((m + n, p * q) for m, p in left for n, q in right)
 
 
 def sub(a: Dim, b: Dim) -> Dim:
     return add(a, mul(b, -1))
 
 
+@lru_cache(maxsize=4096)
 def exact_div(a: Dim, b: Dim) -> Dim:
     """The size whose product with `b` is `a` whatever the symbols stand for, or None."""
     if a is None or not b:
@@ -148,6 +194,7 @@ def exact_div(a: Dim, b: Dim) -> Dim:
     return quotient
 
 
+@lru_cache(maxsize=4096)
 def div(a: Dim, b: Dim) -> Dim:
     """`a / b`, rounded down."""
     if a is None or not b:

@@ -111,11 +111,27 @@ class Type:
         """The size in memory, if each dynamic axis is `dynamic_size` long."""
         bits = self.dtype.bits
         for size in self.shape or ():
-            bits *= size if isinstance(size, int) else dynamic_size
+            known = size if isinstance(size, int) else dim.declared(size)
+            bits *= dynamic_size if known is None else known
         return (bits + 7) // 8
+
+    def declared_sizes(self, dynamic_size: int = 1) -> tuple[int, ...]:
+        """The shape as the model declares it, with each dynamic axis `dynamic_size` long."""
+        sizes = map(dim.declared, self.shape or ())
+        return tuple([dynamic_size if size is None else size for size in sizes])
 
     def with_shape(self, shape: Iterable[Dim | str] | None) -> Type:
         return Type(self.dtype, shape, self.quantization)
+
+    def as_declared(self) -> Type:
+        """With each resizable size at the number that the model declares."""
+        if self.shape is None or self.static_shape is not None:
+            return self
+        return self.with_shape(map(dim.as_declared, self.shape))
+
+    @property
+    def is_resizable(self) -> bool:
+        return self.as_declared().shape != self.shape
 
     def without_names(self) -> Type:
         """As another graph sees it: an axis's name means nothing there."""

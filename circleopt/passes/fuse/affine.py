@@ -21,7 +21,7 @@ MOST_ELEMENTS = 1 << 18
 # Past these magnitudes, a product of constants may leave float32 where the model's own did not.
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-15, 1e15
 # A smaller shift is an epsilon and a larger one cancels a mean. Moving either loses precision.
-_SMALLEST_SHIFT, LARGEST_SHIFT = 1e-3, 256.0
+_SMALLEST_SHIFT, LARGEST_SHIFT = 1e-3, 64.0
 
 
 def read_once(n: Node) -> bool:

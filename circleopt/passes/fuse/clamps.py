@@ -14,8 +14,10 @@ from circleopt.passes.fuse.affine import Affine, f32, read_once
 from circleopt.passes.fuse.affine_into_producer import folded_into
 from circleopt.passes.fuse.formulas import beside_number, both_ways, is_bare
 from circleopt.rewriting.context import Context
-from circleopt.rewriting.passes import rewrite
+from circleopt.rewriting.passes import Replacement, rewrite
 from circleopt.types import DType
+
+_NAN_SOURCES = (op.Input, op.Log, op.Div, op.Sqrt, op.Rsqrt, op.Pow)
 
 
 def _bound(n: op.Maximum | op.Minimum) -> tuple[Node, float] | None:
@@ -55,9 +57,33 @@ def stacked_clamps(n: Node) -> tuple[Node, Range]:
     return n, bounds
 
 
+def _may_stop_nan(n: Node, x: Node) -> bool:
+    """LiteRT's own Maximum and Minimum give their second operand for a NaN, and a ReLU gives NaN.
+
+    That is how raw data and the results of Log or Div get cleaned, but not a layer's results.
+    """
+    while isinstance(x, op.Selects):
+        x = x.x
+    if not x.type.dtype.is_float or not isinstance(x, _NAN_SOURCES):
+        return False
+    while n is not x and isinstance(n, op.Unary | op.Binary):
+        if isinstance(n, op.Maximum | op.Minimum) and isinstance(n.y, Const):
+            return True
+        n = n.y if isinstance(n, op.Binary) else n.x
+    return False
+
+
 @rewrite(op.Maximum, op.Minimum, *CLAMP_RANGES)
-def fuse_clamps(n: op.Unary | op.Binary, context: Context) -> Node | None:
+def fuse_clamps(n: op.Unary | op.Binary, context: Context) -> Replacement:
     """Turn Maximum and Minimum with constants into a ReLU, a ReLU6 or a fused activation."""
+    imported = n.graph.module and n.graph.module.imported  # ONNX's Clip passes a NaN on
+    if not imported and _may_stop_nan(n, stacked_clamps(n)[0]):
+        return None
+    return _fused_clamps.function(n, context)
+
+
+@rewrite(op.Maximum, op.Minimum, *CLAMP_RANGES)
+def _fused_clamps(n: op.Unary | op.Binary, context: Context) -> Node | None:
     x, bounds = stacked_clamps(n)
     if bounds is ANY or (type(n) in (op.Relu, op.Relu6, op.ReluN1To1) and x is n.x):
         return None
@@ -83,13 +109,13 @@ def _is_relu6(n: op.Unary | op.Binary, *classes: type[Node]) -> bool:
     )
 
 
-transform_min_max_to_relu6 = fuse_clamps.part(
+transform_min_max_to_relu6 = _fused_clamps.part(
     "transform_min_max_to_relu6",
     "Turn a Minimum with 6 and a Maximum with 0 into a ReLU6.",
     when=lambda n: _is_relu6(n, op.Minimum, op.Maximum),
 )
 
-transform_min_relu_to_relu6 = fuse_clamps.part(
+transform_min_relu_to_relu6 = _fused_clamps.part(
     "transform_min_relu_to_relu6",
     "Turn a Minimum with 6 and a ReLU into a ReLU6.",
     when=lambda n: _is_relu6(n, op.Minimum, op.Relu),

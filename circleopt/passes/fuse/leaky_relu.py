@@ -93,7 +93,10 @@ def _selected(
             sides = _sides(n, operand)
         case _:
             return None
-    return _TwoSlopes(x, sides[0].below, sides[1].above) if sides and sides[0].x is x else None
+    # A NaN fails the comparison, so a zero in the last place stops it. A Relu would not.
+    if not sides or sides[0].x is not x or number(n.y) == 0:
+        return None
+    return _TwoSlopes(x, sides[0].below, sides[1].above)
 
 
 def _negative_slope(n: Node) -> tuple[Node, Array] | None:

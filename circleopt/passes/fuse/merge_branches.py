@@ -13,7 +13,15 @@ from circleopt.analysis.windows import margins_of, windows_of
 from circleopt.nodes import Act, Const, Node, Padding
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import Affine, affine_of, f32, read_once
-from circleopt.passes.fuse.weights import Layer, bias_of, float_weights, followed_by, with_weights
+from circleopt.passes.fuse.weights import (
+    Layer,
+    bias_of,
+    cancels_exactly,
+    float_weights,
+    followed_by,
+    keeps_digits,
+    with_weights,
+)
 from circleopt.rewriting.passes import rewrite
 from circleopt.types.dtype import Array
 
@@ -36,6 +44,8 @@ def _branch(n: Node) -> _Branch | None:
     if not isinstance(n, _Layer) or activation_of(n) is not Act.NONE or not read_once(n):
         return None
     if not (filter := float_weights(n)) or (bias := bias_of(n)) is None:
+        return None
+    if cancels_exactly(n):
         return None
     if isinstance(n, op.FullyConnected):
         return _Branch(n, n.x, (), (), filter, bias)
@@ -64,12 +74,16 @@ def _places(offsets: tuple[range, ...], larger: _Branch) -> tuple[Array, ...] | 
     return np.ix_(*([own.index(offset) for offset in wanted] for wanted, own in pairs))
 
 
-def _added(filter: Const, index: tuple[slice | Array, ...], terms: Callable[[], Array]) -> Const:
+def _added(
+    filter: Const, index: tuple[slice | Array, ...], terms: Callable[[], Array]
+) -> Const | None:
     def total() -> Array:
         values = filter.array.copy()
         values[index] += terms()
         return values
 
+    if not keeps_digits(np.abs(filter.array), total()):
+        return None
     return Const.computed(filter.type, total, filter.name)
 
 
@@ -83,6 +97,8 @@ def _with_layer(larger: _Branch, smaller: _Branch, sign: int) -> Layer | None:
     if (places := _places(smaller.offsets, larger)) is None:
         return None
     filter = _added(larger.filter, (slice(None), *places), lambda: sign * smaller.filter.array)
+    if filter is None:
+        return None
     return with_weights(larger.layer, filter, bias=f32(larger.bias + sign * smaller.bias))
 
 
@@ -105,7 +121,11 @@ def _with_shortcut(larger: _Branch, shortcut: Node, sign: int) -> Layer | None:
     else:
         diagonal = channels, *places, channels % larger.filter.shape[3]
     filter = _added(larger.filter, diagonal, lambda: scale)
-    return followed_by(larger.layer.with_fields(filter=filter), Affine(shift=f.shift))
+    return (
+        followed_by(larger.layer.with_fields(filter=filter), Affine(shift=f.shift))
+        if filter
+        else None
+    )
 
 
 @rewrite(op.Add, op.Sub, inexact=True)

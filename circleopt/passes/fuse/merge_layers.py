@@ -18,8 +18,10 @@ from circleopt.passes.fuse.affine import f32, read_once
 from circleopt.passes.fuse.weights import (
     Layer,
     bias_of,
+    cancels_exactly,
     float_weights,
     is_grouped,
+    keeps_digits,
     weights_of,
     with_weights,
 )
@@ -114,5 +116,14 @@ def merge_stacked_layers(n: op.Conv2D | op.FullyConnected) -> Node | None:
     def mixed(values: Array) -> Array:
         return np.tensordot(outer.array.reshape(shape[0], -1), values, 1)
 
+    # A few columns of the product are enough to see whether its terms cancel.
+    rows, column = outer.array.reshape(shape[0], -1), inner.array.reshape(len(before), -1)[:, :8]
+    limit = math.sqrt(len(before))  # random signs cancel this much
+    if cancels_exactly(first) or not keeps_digits(
+        np.abs(rows) @ np.abs(column) / limit, rows @ column
+    ):
+        return None
+    if not keeps_digits(np.abs(rows) @ np.abs(before) / limit, np.abs(mixed(before) + after) + 1):
+        return None
     weights = Const.computed(inner.type.with_shape(shape), lambda: mixed(inner.array), outer.name)
     return with_activation_of(n, with_weights(first, weights, bias=f32(mixed(before) + after)))

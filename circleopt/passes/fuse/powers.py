@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import activation_of
+from circleopt.analysis.activations import activation_of, is_positive
 from circleopt.analysis.shapes import broadcasts_to
 from circleopt.nodes import Node
 from circleopt.passes.fuse.activations import with_activation_of
@@ -33,8 +33,8 @@ def fuse_rsqrt(n: op.Div) -> Node | None:
 
 @rewrite(op.Div, inexact=True)
 def transform_sqrt_div_to_rsqrt_mul(n: op.Div) -> Node | None:
-    """Multiply by an Rsqrt in place of dividing by a Sqrt."""
-    if not isinstance(n.y, op.Sqrt) or not is_inner(n.y):
+    """Multiply by an Rsqrt in place of dividing by the Sqrt of a positive value."""
+    if not isinstance(n.y, op.Sqrt) or not is_inner(n.y) or not is_positive(n.y.x):
         return None
     return with_activation_of(n, op.Mul(n.x, op.Rsqrt(n.y.x)))
 
@@ -59,7 +59,7 @@ def replace_power_with_mul(
         case 0.5:
             return op.Sqrt(x)
         case -0.5:
-            return op.Rsqrt(x)
+            return op.Rsqrt(x) if is_positive(x) else op.Div(f32(1), op.Sqrt(x))
         case -1:
             return op.Div(f32(1), x)
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -10,8 +9,10 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import float_constant, stored_constant
+from circleopt.analysis.weights import takes_differences
 from circleopt.analysis.windows import group_count
 from circleopt.nodes import Const, Node, Padding
+from circleopt.nodes.leaves import DEFERRED_FROM_BYTES
 from circleopt.passes.fuse.affine import LARGEST_SHIFT, Affine, f32, values_of
 from circleopt.types import DType, Quantization
 from circleopt.types.blob import release_mapped_pages
@@ -21,8 +22,9 @@ Layer: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Conv3D
 LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyConnected)
 
 _COPY_BUDGET = 1 << 16  # what the copies of one shared constant may take together
-_LEAST_WORK = 1 << 17
-_LARGEST_SHIFTED_BIAS = 1024
+_LARGEST_INPUT_SHIFT = 4  # a larger one removes a mean, which the sums would have to cancel
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+_MOST_CANCELLATION = 32
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -73,20 +75,52 @@ def can_copy(weights: Node) -> bool:
     return (readers - 1) * stored.data.size <= _COPY_BUDGET
 
 
-def scaled_weights(weights: Node, factor: Array) -> Node | None:
-    """`weights` times a `factor` of their rank, in as few bytes, if that loses nothing."""
+def cancels_exactly(n: Layer) -> bool:
+    stored = float_constant(weights_of(n))
+    return stored is not None and takes_differences(n, stored, output_axis(n))
+
+
+def keeps_digits(terms: Array, total: Array) -> bool:
+    """Whether merged weights lose little by cancellation. `terms` adds up their parts' sizes."""
+    return bool(terms.max() <= _MOST_CANCELLATION * np.abs(total).max())
+
+
+def scaled_weights(n: Layer, factor: Array) -> Node | None:
+    """The weights times a `factor` of their rank, in as few bytes, if that loses nothing."""
+    weights = weights_of(n)
     stored = stored_constant(weights)
     if stored is None or not can_copy(weights):
         return None
     factor = factor.astype(np.float32)
+    if (np.abs(np.frexp(factor)[0]) != 0.5).any() and cancels_exactly(n):
+        return None
     result: Const | None = None
     if stored.type.dtype is DType.FLOAT32 or (
         stored.type.dtype is DType.FLOAT16 and _halves_stay_exact(stored, factor)
     ):
-        result = Const.computed(stored.type, lambda: stored.array * factor, stored.name)
+        if stored.type.dtype is DType.FLOAT32 and not _stays_normal(stored, factor):
+            return None
+        result = Const.computed(stored.type, lambda: _flushed(stored.array * factor), stored.name)
     elif (scales := _scaled_quantization(stored.type.quantization, factor)) is not None:
         result = stored.with_fields(type=stored.type.with_dtype(stored.type.dtype, scales))
     return result if result is None or stored is weights else weights.with_fields(x=result)
+
+
+def _stays_normal(stored: Const, factor: Array) -> bool:
+    """Whether the weights that matter stay far from overflow and from the subnormal floats."""
+    sizes = np.abs(factor[factor != 0])
+    if not sizes.size or (stored.data.size >= DEFERRED_FROM_BYTES and sizes.min() > 1e-6):
+        return True  # large weights are read only if in doubt
+    largest = float(np.abs(stored.array).max())
+    return (
+        not largest or 1e-30 < largest * float(sizes.min()) <= largest * float(sizes.max()) < 1e30
+    )
+
+
+def _flushed(weights: Array) -> Array:
+    """Many processors are slow on subnormal numbers, and others read them as zero."""
+    weights[np.abs(weights) < _SMALLEST_NORMAL] = 0
+    return weights
 
 
 def _halves_stay_exact(stored: Const, factor: Array) -> bool:
@@ -118,11 +152,11 @@ def followed_by(n: Layer, f: Affine) -> Layer | None:
         return None
     # A sum is rounded to the size of its bias, which shows once a shift cancels that.
     largest = max(np.abs(bias * f.scale).max(), np.abs(f.shift).max())
-    if largest > (_LARGEST_SHIFTED_BIAS if f.shifts else _LARGEST_FLOAT):
+    if largest > (LARGEST_SHIFT if f.shifts else _LARGEST_FLOAT):
         return None
     weights: Node | None = weights_of(n)
     if weights and f.scales:
-        weights = scaled_weights(weights, _along(f.scale, output_axis(n), weights.type.rank or 0))
+        weights = scaled_weights(n, _along(f.scale, output_axis(n), weights.type.rank or 0))
     if weights is None:
         return None
     return with_weights(
@@ -153,15 +187,17 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
         stored, before = float_constant(weights), bias_of(n)
         if not stored or before is None or not takes_shift(n) or not f.shift_can_move:
             return None
+        if np.abs(f.shift).max() > _LARGEST_INPUT_SHIFT:
+            return None
         axes = list(range(len(shape)))
         shift = np.broadcast_to(spread.shift, shape)
         added = np.einsum(stored.array, axes, shift, axes, [output_axis(n)])
         release_mapped_pages()
         if not np.abs(added).max() <= LARGEST_SHIFT:
-            return None  # a large mean, which the sums would have to cancel
+            return None
         bias = f32(before + added)
     if f.scales:
-        weights = scaled_weights(weights, np.array(spread.scale, ndmin=len(shape)))
+        weights = scaled_weights(n, np.array(spread.scale, ndmin=len(shape)))
     return with_weights(n, weights, x=x, bias=bias) if weights else None
 
 
@@ -200,10 +236,3 @@ def float_weights(n: Layer) -> Const | None:
     """The layer's weights, if they are a float32 constant that a rewrite may compute with."""
     weights = weights_of(n)
     return weights if isinstance(weights, Const) and movable_shape(n) else None
-
-
-def is_costly(n: Layer, least: int = _LEAST_WORK) -> bool:
-    """Whether it multiplies often enough to pay for more operators; unknown sizes count as 1."""
-    shape = (n.x if isinstance(n, op.TransposeConv) else n).type.shape or ()
-    places = math.prod(size for size in shape[:-1] if isinstance(size, int))
-    return places * math.prod(weights_of(n).type.static_shape or [0]) >= least

@@ -328,6 +328,9 @@ def _flat_indices(indices: Node, strides: Array, rows: Dim) -> Iterator[Node]:
 @_ways(op.StablehloComposite)
 def _inlined(n: op.StablehloComposite) -> Ways:
     callee = n.decomposition_subgraph
-    if callee.protected or [x.type for x in n.inputs] != [x.type for x in callee.inputs]:
+    if callee.protected or [x.type.as_declared() for x in n.inputs] != [
+        x.type for x in callee.inputs
+    ]:
         return
-    yield inlined(callee, [x for x in n.inputs if x])
+    if results := inlined(callee, n.inputs):
+        yield results

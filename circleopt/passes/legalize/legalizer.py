@@ -13,11 +13,9 @@ from circleopt.passes.legalize.equivalents import equivalents
 from circleopt.passes.legalize.narrow_int64 import narrow_int64
 from circleopt.passes.legalize.ranks import at_other_ranks
 from circleopt.passes.legalize.unpack_constants import unpack_constants
-from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import graph_pass
 from circleopt.rewriting.replace import try_replace
-from circleopt.rewriting.runner import Pass
 from circleopt.shape_infer import typed
 from circleopt.targets.constraints import highest_rank
 from circleopt.targets.target import Target
@@ -63,16 +61,14 @@ def separate_outputs(graph: Graph) -> bool:
     return aliased
 
 
-def legalizing_stages(stages: Sequence[Sequence[Pass]], target: Target) -> list[list[Pass]]:
-    """The stages, with the legalizer last: what the others remove needs no legalizing."""
+STORAGE = (set_op_versions, inline_buffers)
+"""These run first: a device may reject an operator only for how it is stored."""
 
-    @graph_pass
-    def legalize(graph: Graph, context: Context) -> bool:
-        return _Legalizer(target, context).run(graph)
 
-    *earlier, final = stages or [[infer_shapes]]
-    storage: list[Pass] = [infer_shapes, set_op_versions, inline_buffers]
-    return [storage, *map(list, earlier), [*final, separate_outputs, legalize]]
+@graph_pass
+def legalize(graph: Graph, context: Context) -> bool:
+    """Replace each operator that the target rejects by an equivalent that it runs."""
+    return _Legalizer(context.target.lead, context).run(graph)
 
 
 class _Legalizer:
@@ -81,7 +77,9 @@ class _Legalizer:
 
     def run(self, graph: Graph) -> bool:
         target, context, callees = self.target, self.context, set(graph.callees)
-        changed = narrow_int64(graph, target, context) | unpack_constants(graph, target, context)
+        changed = narrow_int64(graph, target, context)
+        if target.fallback is None:  # a larger file is no price for speed
+            changed |= unpack_constants(graph, target, context)
         for node in graph.operators():
             rejected = node.graph is graph and not node.stateful and target.faults(node)
             if rejected and (replacements := self._fix(node, graph)):
@@ -93,7 +91,11 @@ class _Legalizer:
         return changed
 
     def _fix(self, node: Node, graph: Graph) -> Replacements | None:
-        return self._accepted(node, graph, set()) or self._improved(node, graph)
+        found = self._accepted(node, graph, set())
+        if self.target.fallback is None:
+            return found or self._improved(node, graph)
+        made = [new for new in unattached(found or ()) if new.code]
+        return found if sum(map(self.target.cost, made)) <= self.target.cost(node) else None
 
     def _accepted(self, node: Node, graph: Graph, tried: set[object]) -> Replacements | None:
         """An equivalent of which the target runs every operator."""

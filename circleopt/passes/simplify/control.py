@@ -26,7 +26,11 @@ def fold_if(n: op.If, context: Context) -> Sequence[Node] | None:
     if condition.type.element_count != 1:
         return None
     branch = n.then_subgraph if condition.uniform else n.else_subgraph
-    if branch.protected or branch.has_effects or not suits(branch, [x.type for x in n.inputs]):
+    if (
+        branch.protected
+        or branch.has_effects
+        or not suits(branch, [x.type.as_declared() for x in n.inputs])
+    ):
         return None
     pairs = list(zip(branch.inputs, n.inputs, strict=True))
     if any(declared.type.with_shape(None) != x.type.with_shape(None) for declared, x in pairs):

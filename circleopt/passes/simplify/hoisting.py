@@ -11,6 +11,7 @@ from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import has_one_scale
 from circleopt.analysis.shapes import known_shape
 from circleopt.analysis.slices import Section, section_of
+from circleopt.analysis.weights import takes_differences
 from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
@@ -162,6 +163,8 @@ def hoist_average(n: op.AveragePool2D | op.Mean) -> Node | None:
     if len(layer.uses) > 1 or not _mixes_channels_only(layer):
         return None
     if layer.fused_activation_function is not Act.NONE or known_shape(layer) is None:
+        return None
+    if isinstance(weights := layer.operands[1], Const) and takes_differences(layer, weights, 0):
         return None
     if isinstance(n, op.AveragePool2D):
         pooled = n.with_fields(x=layer.x, fused_activation_function=Act.NONE)

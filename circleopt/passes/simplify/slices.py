@@ -16,8 +16,7 @@ from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import local_pass, rewrite
 from circleopt.rewriting.replace import try_replace
 
-XNNPACK_CONCATENATION_OPERANDS = 5
-XNNPACK_SPLIT_PARTS = 4
+_MOST_SIBLINGS = 4
 
 _SLICES = (op.Slice, op.StridedSlice)
 _SPLITS = (op.Split, op.SplitV, op.Unpack)
@@ -119,17 +118,15 @@ def merge_concatenations(n: op.Concatenation) -> Node | None:
 
 def _flattened(parts: list[Node], axis: int) -> list[Node]:
     flat: list[Node] = []
-    longest = len(parts)
     for x in parts:
         match x:
             case op.Concatenation(xs, fused_activation_function=Act.NONE) if (
                 len(x.uses) == 1 and (rank := xs[0].type.rank) and x.axis % rank == axis
             ):
                 flat += xs
-                longest = max(longest, len(xs))
             case _:
                 flat.append(x)
-    return parts if longest <= XNNPACK_CONCATENATION_OPERANDS < len(flat) else flat
+    return flat
 
 
 def _rejoined(parts: list[Node], axis: int) -> list[Node]:
@@ -196,7 +193,7 @@ def merge_sibling_slices(n: Node, context: Context) -> bool:
     if not (isinstance(length, int) and isinstance(size, int)) or size % length:
         return False
     count = size // length
-    if not 1 < count <= min(XNNPACK_SPLIT_PARTS, len(source.uses)) or len(source.uses) > 64:
+    if not 1 < count <= min(_MOST_SIBLINGS, len(source.uses)) or len(source.uses) > 64:
         return False
     siblings = {plain_section(x): x for x in source.users if isinstance(x, _SLICES)}
     wanted = [section.with_span(axis, Span(start, length)) for start in range(0, size, length)]

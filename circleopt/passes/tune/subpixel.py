@@ -15,7 +15,6 @@ from circleopt.passes.fuse.weights import (
     Layer,
     bias_of,
     float_weights,
-    is_costly,
     is_grouped,
     movable_shape,
     rearranged,
@@ -25,7 +24,6 @@ from circleopt.shape_infer import typed
 from circleopt.types.dtype import Array
 
 _ZERO = -1  # in a list of rows, one of padding
-_SMALLEST_SIDE = 12  # on smaller images, the row that is computed and cropped costs too much
 _LARGEST_FILTER_BYTES = 1 << 17  # to merge with a resize, which nearly doubles them
 
 
@@ -47,12 +45,12 @@ def _padded(x: Node, margins: Sequence[Sequence[int]]) -> Node:
     return op.Pad(x, i32([[0, 0], *margins, [0, 0]])) if np.any(margins) else x
 
 
-@rewrite(op.TransposeConv, inexact=True)
+@rewrite(op.TransposeConv, inexact=True, only_if_cheaper=True)
 def replace_transpose_conv_with_subpixel(n: op.TransposeConv) -> Node | None:
     """Turn a TransposeConv whose stride divides its filter into a Conv2D and a DepthToSpace."""
     taps, block = movable_shape(n), n.stride_h
     small, large = n.x.type.static_shape, n.type.static_shape
-    if not (taps and small and large) or block != n.stride_w or block < 2 or not is_costly(n):
+    if not (taps and small and large) or block != n.stride_w or block < 2:
         return None
     outputs, height, width, inputs = taps
     if height % block or width % block or (bias := bias_of(n)) is None or small[0] != large[0]:
@@ -62,8 +60,6 @@ def replace_transpose_conv_with_subpixel(n: op.TransposeConv) -> Node | None:
         window, size = Window(taps[axis], block), large[axis]
         same = n.padding is Padding.SAME
         if small[axis] != (-(-size // block) if same else window.places(size)):
-            return None
-        if window.extent > block and small[axis] < _SMALLEST_SIDE:
             return None
         first, start = divmod(window.same_margin(size) if same else 0, block)
         last = first + (start + size - 1) // block
@@ -104,14 +100,14 @@ def _doubled_rows(n: op.Conv2D) -> tuple[Node, list[Array]] | None:
     return x.x, picks
 
 
-@rewrite(op.Conv2D, inexact=True)
+@rewrite(op.Conv2D, inexact=True, only_if_cheaper=True)
 def fuse_upsampling_with_conv(n: op.Conv2D) -> Node | None:
     """Run a 3x3 convolution before the doubling of its image, with 4 multiplications for 9."""
     if (found := _doubled_rows(n)) is None or (taps := float_weights(n)) is None:
         return None
     x, picks = found
     steps = n.stride_h, n.stride_w, n.dilation_h_factor, n.dilation_w_factor
-    if max(steps) > 1 or taps.shape[1:3] != (3, 3) or is_grouped(n) or not is_costly(n):
+    if max(steps) > 1 or taps.shape[1:3] != (3, 3) or is_grouped(n):
         return None
     if (bias := bias_of(n)) is None or taps.data.size > _LARGEST_FILTER_BYTES:
         return None
@@ -120,11 +116,7 @@ def fuse_upsampling_with_conv(n: op.Conv2D) -> Node | None:
         # With its first and last once more, the padded image has each row twice.
         pairs = np.pad(np.pad(rows, margin, constant_values=_ZERO), 1, "edge")
         single = pairs[::2].tolist()
-        if (
-            single != pairs[1::2].tolist()
-            or not isinstance(size, int)
-            or size < _SMALLEST_SIDE // 2
-        ):
+        if single != pairs[1::2].tolist() or not isinstance(size, int):
             return None
         if (single := single[1:-1] if margin else single) != list(range(size)):
             x = op.Gather(x, i32(single), axis=axis)

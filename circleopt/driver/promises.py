@@ -1,0 +1,113 @@
+"""The promises that only a whole result can keep, and running again when one is broken.
+
+A rewrite sees one place. Whether the arena grows, a new kind of operator has earned its place, or
+a device now rejects an operator that no rewrite touched shows only in the end.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from circleopt.driver.stages import Plan, run_stages
+from circleopt.module import Module
+from circleopt.nodes import Node
+from circleopt.passes.simplify.infer_shapes import infer_shapes
+from circleopt.rewriting.context import Context
+from circleopt.rewriting.runner import Pass, PhaseListener
+from circleopt.targets.selection import Combined
+
+_WORTH_A_KIND = 0.9  # of the model's cost
+
+
+class Tally(PhaseListener):
+    """Counts the changes of each pass."""
+
+    def __init__(self) -> None:
+        self.changes: Counter[str] = Counter()
+
+    def changed(self, current: Pass, node: Node | None) -> None:
+        if current is not infer_shapes:
+            self.changes[current.name] += 1
+
+
+def operator_kinds(module: Module) -> Counter[str]:
+    return Counter(n.code for graph in module.graphs for n in graph.nodes if n.code)
+
+
+class _Outcome(NamedTuple):
+    plan: Plan
+    changes: Counter[str]
+    operators: Counter[str]
+    cost: float
+    doubtful_kinds: set[str]
+    """New ones, of which no single rewrite has shown that they save operators."""
+
+
+class GuardedRun:
+    """`listeners` is asked before each attempt, and hears that attempt."""
+
+    def __init__(
+        self, module: Module, target: Combined, listeners: Callable[[], Sequence[PhaseListener]]
+    ) -> None:
+        self.module, self.target, self.listeners = module, target, listeners
+        self.operators = operator_kinds(module)
+        self.memory = target.firmware.memory if target.firmware else None
+        self.budget = self.memory(module) if self.memory else 0
+        self.undo = module.checkpoint() if target.whole else None
+        self.attempts = 0
+
+    def run(self, plan: Plan) -> Counter[str]:
+        """Run the plan, less what breaks a promise. Returns how many changes each pass made."""
+        first = self._with_earned_kinds(plan)
+        if not self.undo or not first.changes or self._keeps_promises():
+            return first.changes
+        # Give up one pass, and failing that more and more; a late pass before an early one.
+        order = [each.name for each in (*plan.general, *plan.tune)] + ["fix_sizes"]
+        suspects = [name for name in reversed(order) if name in first.changes]
+        singles = ([name] for name in suspects)
+        for skipped in chain(singles, (suspects[:n] for n in range(2, len(suspects) + 1))):
+            outcome = self._with_earned_kinds(first.plan.without(skipped))
+            if not outcome.changes or self._keeps_promises():
+                return outcome.changes
+        self.undo()
+        self.listeners()
+        return Counter()
+
+    def _attempt(self, plan: Plan) -> _Outcome:
+        if self.attempts and self.undo:
+            self.undo()
+        self.attempts += 1
+        context, tally = Context(self.module.graphs, self.target), Tally()
+        context.fits_memory = self._fits_memory if self.memory else None
+        run_stages(self.module, plan, context, [tally, *self.listeners()])
+        operators = operator_kinds(self.module)
+        doubtful = operators.keys() - self.operators.keys()
+        if operators.total() < self.operators.total():
+            doubtful &= context.other_kinds - context.saving_kinds
+        if not self.memory or not (doubtful or plan.forbidden):
+            return _Outcome(plan, tally.changes, operators, 0, set())
+        cost = sum(self.target.cost(n) for g in self.module.graphs for n in g.nodes if n.code)
+        return _Outcome(plan, tally.changes, operators, cost, doubtful)
+
+    def _with_earned_kinds(self, plan: Plan) -> _Outcome:
+        """Firmware links each kind of operator. A new one must save operators, or much time."""
+        best = last = self._attempt(plan)
+        earned: set[str] = set()
+        while kind := min(best.doubtful_kinds - earned - best.plan.forbidden, default=None):
+            last = self._attempt(best.plan._replace(forbidden=best.plan.forbidden | {kind}))
+            count = best.operators.total()
+            gains = count < last.operators.total() or best.cost < _WORTH_A_KIND * last.cost
+            if gains and count < self.operators.total():
+                earned.add(kind)
+            else:
+                best = last
+        return best if last is best else self._attempt(best.plan)
+
+    def _fits_memory(self) -> bool:
+        return not self.memory or self.memory(self.module) <= self.budget
+
+    def _keeps_promises(self) -> bool:
+        return all(each.accepts(self.module) for each in self.target.whole) and self._fits_memory()

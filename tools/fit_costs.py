@@ -1,0 +1,186 @@
+"""Measure a target's prices on this machine: `python -m tools.fit_costs litert-cpu`.
+
+Each probe is one operator. For each kernel, the prices are the non-negative least-squares fit of
+the relative error. They are written to circleopt/targets/prices/.
+"""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from itertools import combinations, product
+
+import numpy as np
+
+import circleopt
+from circleopt import Graph, Module, Quantization, Type
+from circleopt import nodes as op
+from circleopt.files import serialize
+from circleopt.nodes import Const, Input, i32
+from circleopt.shape_infer import typed
+from circleopt.targets import find_target
+
+IMAGES = [
+    (1, 4, 4, 8),
+    (1, 14, 14, 96),
+    (1, 28, 28, 24),
+    (1, 56, 56, 32),
+    (1, 64, 64, 4),
+    (1, 7, 7, 160),
+]
+
+
+def floats(*shape):
+    return Const(np.random.default_rng(0).standard_normal(shape).astype(np.float32))
+
+
+def layers(x):
+    _, height, width, depth = x.type.shape
+    for outputs, taps in product((3, 32, 72), (1, 3)):
+        yield op.Conv2D(x, floats(outputs, taps, taps, depth), floats(outputs))
+    yield op.Conv2D(x, floats(depth, 3, 3, depth // 4), floats(depth))
+    yield op.Conv2D(x, Input(name="w", type=Type("f32", (8, 3, 3, depth))), floats(8))
+    for taps in (3, 5, 7):
+        yield op.DepthwiseConv2D(x, floats(1, taps, taps, depth), floats(depth))
+    for taps, turn in product((9, 19), (1, -1)):
+        shape, window = (height * width // 4, 1)[::turn], (taps, 1)[::turn]
+        line = Input(name="x", type=Type("f32", (1, *shape, depth)))
+        yield op.DepthwiseConv2D(line, floats(1, *window, depth), floats(depth))
+    for outputs, taps in product((3, 32), (2, 4)):
+        size, filter = i32([1, 2 * height, 2 * width, outputs]), floats(outputs, taps, taps, depth)
+        yield op.TransposeConv(size, filter, x, floats(outputs), stride_h=2, stride_w=2)
+    for rows, outputs in product((1, height * 4), (10, 256)):
+        rows = Input(name="x", type=Type("f32", (rows, 8 * depth)))
+        yield op.FullyConnected(rows, floats(outputs, 8 * depth), floats(outputs))
+    yield op.BatchMatMul(x, Input(name="y", type=x.type), adj_y=True)
+
+
+def others(x):
+    _, height, width, depth = shape = x.type.shape
+    yield from (op.Add(x, floats(depth)), op.Mul(x, x), op.Relu(x), op.HardSwish(x))
+    yield from (op.Logistic(x), op.Gelu(x), op.Softmax(x), op.LogSoftmax(x), op.Pow(x, Const(2.0)))
+    yield from (op.L2Normalization(x), op.Relu0To1(x), op.Less(x, floats(depth)))
+    yield from (op.Mean(x, i32(axes), keep_dims=True) for axes in ([1, 2], [3]))
+    yield op.MaxPool2D(x, filter_height=3, filter_width=3, stride_h=2, stride_w=2)
+    yield from (op.Transpose(x, i32(perm)) for perm in ([0, 3, 1, 2], [0, 2, 1, 3]))
+    yield from (op.Reshape(x, i32([-1, depth])), op.Squeeze(x, squeeze_dims=[0]))
+    yield op.DepthToSpace(x, block_size=2)
+    margins = i32([[0, 0], [1, 1], [1, 1], [0, 0]])
+    yield from (op.Pad(x, margins), op.PadV2(x, margins, Const(1.0)), op.MirrorPad(x, margins))
+    yield op.ResizeNearestNeighbor(x, i32([2 * height, 2 * width]))
+    yield from (op.BroadcastTo(x, i32([2, *shape[1:]])), op.Tile(x, i32([1, 1, 2, 1])))
+    yield op.StridedSlice(x, i32([0] * 4), i32(shape), i32([1, 2, 2, 1]))
+    for axis in (1, 2, 3):
+        size = shape[axis]
+        yield from (op.Concatenation([x] * count, axis=axis) for count in (2, 6))
+        yield op.Slice(
+            x, i32([0] * 4), i32(n // 2 if a == axis else n for a, n in enumerate(shape))
+        )
+        yield op.SplitV(x, i32([1, size - 1]), i32(axis), num_splits=2)
+        yield op.Gather(x, i32(range(size)[::-1]), axis=axis)
+
+
+def in_int8(layer):
+    def quantized(x, dtype, scale):
+        type = Type(dtype, x.type.shape, Quantization(scale))
+        return Const(x.array * 20, type=type) if isinstance(x, Const) else x.with_fields(type=type)
+
+    weights = layer.operand_names[1]
+    return layer.with_fields(
+        x=quantized(layer.x, "i8", 0.1),
+        bias=quantized(layer.bias, "i32", 0.01),
+        type=Type("i8", None, Quantization(1.0)),
+        **{weights: quantized(getattr(layer, weights), "i8", 0.1)},
+    )
+
+
+def probes():
+    """Operators, each on inputs and constants of its own."""
+    for shape, family in product(IMAGES, (layers, others)):
+        for node in family(Input(name="x", type=Type("f32", shape))):
+            yield typed(node)
+            if family is layers and isinstance(node.operands[1], Const):
+                yield typed(in_int8(node))
+
+
+def module_of(node):
+    fresh = {x: x.with_fields(name=f"in{i}") for i, x in enumerate(node.operands) if x}
+    copy = typed(node.with_operands([fresh.get(x) for x in node.operands]))
+    inputs = [x for x in fresh.values() if isinstance(x, Input)]
+    return Module(Graph(inputs, copy.results), format="tflite")
+
+
+def on_litert(module):
+    """A function that runs the module once."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(model_content=b"".join(serialize(module, "tflite")), num_threads=1)
+    interpreter.allocate_tensors()
+    for port in interpreter.get_input_details():
+        interpreter.set_tensor(port["index"], np.ones(port["shape"], port["dtype"]))
+    return interpreter.invoke
+
+
+def nanoseconds(run, rounds=15):
+    """The least CPU time: all noise adds to it."""
+
+    def timed(count):
+        start = time.thread_time_ns()
+        for _ in range(count):
+            run()
+        return (time.thread_time_ns() - start) / count
+
+    run()
+    count = max(1, int(500_000 / timed(1)))
+    return min(timed(count) for _ in range(rounds))
+
+
+def litert_times(target):
+    def chain(body):
+        text = f"def @main(%x: f32[1, 4]) {{ {body} }}"
+        return nanoseconds(on_litert(circleopt.parse(text)), 50)
+
+    empty, one = chain("%x"), chain("abs(%x)")
+    operator = (chain("abs(neg(" * 20 + "%x" + "))" * 20) - one) / 39
+    partition = one - empty - operator
+    for node in probes():
+        took = nanoseconds(on_litert(module_of(node)))
+        # Alone, a delegated operator pays for a partition. In a model, one outside does.
+        yield node, max(took - empty + (partition if target.faults(node) else -partition), operator)
+
+
+TIMERS = {"litert-cpu": litert_times}
+
+
+def fitted(amounts, times):
+    """The non-negative prices with the least relative error, and that error."""
+    scaled, best = np.array(amounts) / np.array(times)[:, None], (np.inf, None)
+    for used in (list(each) for n in range(1, 5) for each in combinations(range(4), n)):
+        prices = np.zeros(4)
+        prices[used] = np.linalg.lstsq(scaled[:, used], np.ones(len(times)))[0]
+        error = np.sqrt(np.mean((scaled @ prices - 1) ** 2))
+        if prices[0] > 0 and prices.min() >= 0 and error < best[0]:
+            best = error, prices
+    return best
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=TIMERS)
+    target = find_target(parser.parse_args().target)
+    samples = defaultdict(list)
+    for node, took in TIMERS[target.name](target):
+        kernel, *amounts = target.cost.work(node)
+        samples[kernel].append(([1, *amounts], took))
+        if (plain := kernel.partition("/")[0]) == "builtin":  # the price of those not measured
+            samples[plain].append(samples[kernel][-1])
+    rows = []
+    for kernel, found in sorted(samples.items()):
+        error, prices = fitted(*zip(*found, strict=True))
+        rows.append(f"  {json.dumps(kernel)}: {[float(f'{price:.3g}') for price in prices]}")
+        print(f"{rows[-1]:70} {len(found):3} probes, error {error:.0%}")
+    target.cost.path.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
