@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from circleopt.version import __version__
+from circleopt.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from circleopt import edit, nodes, passes, targets
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CircleOptError", "CircleOptWarning", "DType", "Graph", "Module", "PhaseListener",
     "PhaseRunner", "PhaseStrategy", "Quantization", "Signature", "Target", "Type",
-    "VerificationError", "__version__", "assert_structural_equal", "bench", "check", "convert",
+    "VerificationError", "assert_structural_equal", "bench", "check", "convert",
     "diff", "edit", "inspect", "list_passes", "load", "nodes", "optimize", "parse", "passes",
     "rename_axis", "rewrite", "save", "structural_equal", "targets", "to_text", "verify",
 ]  # fmt: skip
@@ -69,4 +69,4 @@ if not TYPE_CHECKING:
         return getattr(import_module(f"circleopt.{_HOMES[name]}"), name)
 
     def __dir__():
-        return __all__
+        return [*__all__, "__version__"]

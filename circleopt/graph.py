@@ -238,6 +238,15 @@ class Graph:
         vars(node).update(fields)
         self._names = None
 
+    def reorder(self, operators: Sequence[Node]) -> None:
+        """Run the operators in this order, which has them all, each after its operands."""
+        for node in self.nodes:
+            node.position = len(operators) if isinstance(node, Output) else -1
+        for position, operator in enumerate(operators):
+            for node in (operator, *operator.results):
+                node.position = position
+        self._order = None
+
     def set_interface(self, inputs: Iterable[Input], outputs: Iterable[Output]) -> None:
         """Change what the graph takes and gives. Old inputs go once nothing reads them."""
         before = (*self.outputs, *self.inputs)

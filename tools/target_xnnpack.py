@@ -33,12 +33,16 @@ def delegation(content):
 def verdicts(child, module):
     """Each operator that runs, with whether XNNPACK takes it, and the number of partitions.
 
-    LiteRT does not show what became of the operators that unpack weights or touch variables.
+    LiteRT does not show what became of the operators that unpack weights or only feed a variable.
     """
     content = b"".join(serialize(module, "tflite"))
     taken, partitions = child.call(delegation, content)
-    pairs = zip(circleopt.load(content).main.operators(), taken, strict=True)
-    shown = [(n, inside) for n, inside in pairs if not is_weight(n) and "VAR" not in n.code]
+    graph = circleopt.load(content).main
+    needed = [output.x for output in graph.outputs]
+    for node in needed:
+        needed += [x for x in node.operands if x and x not in needed]
+    pairs = zip(graph.operators(), taken, strict=True)
+    shown = [(n, t) for n, t in pairs if n in needed and not is_weight(n) and "VAR" not in n.code]
     return shown, partitions
 
 

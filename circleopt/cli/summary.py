@@ -45,6 +45,8 @@ def _requirement_lines(summary: Summary) -> Iterator[str]:
         yield f"new kinds of operator: {', '.join(sorted(new.operators))}"
     if new.min_runtime_version:
         yield f"min_runtime_version rises to {new.min_runtime_version}"
+    if new.fixed_sizes:
+        yield "the target needs the declared input sizes: do not resize the inputs"
     for name, pairs in groupby(sorted(new.fixed_axes), key=lambda pair: pair[0]):
         axes = ", ".join(str(axis) for _, axis in pairs)
         yield f"input {printable(name)} is fixed on axis {axes}: the runtime refuses a resize"

@@ -164,7 +164,9 @@ def _change(
             warn(f"not optimized: {reason}")
         listeners()
         return {}
-    changes = dict(GuardedRun(module, target, listeners).run(plan))
+    run = GuardedRun(module, target, listeners)
+    changes = dict(run.run(plan))
+    module.fixed_sizes |= run.binds_sizes
     if partition:
         from circleopt.passes.legalize.partition import outline_regions
 

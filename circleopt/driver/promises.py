@@ -16,8 +16,10 @@ from circleopt.module import Module
 from circleopt.nodes import Node
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.rewriting.context import Context
+from circleopt.rewriting.internal import without_internal
 from circleopt.rewriting.runner import Pass, PhaseListener
 from circleopt.targets.selection import Combined
+from circleopt.targets.target import Target
 
 _WORTH_A_KIND = 0.9  # of the model's cost
 
@@ -56,14 +58,21 @@ class GuardedRun:
         self.operators = operator_kinds(module)
         self.memory = target.firmware.memory if target.firmware else None
         self.budget = self.memory(module) if self.memory else 0
-        self.undo = module.checkpoint() if target.whole else None
-        self.attempts = 0
+        watched = (*target.whole, *target.partly)
+        self.tolerated = {each: {*each.fault_kinds(without_internal(module))} for each in watched}
+        self.undo = module.checkpoint() if self.tolerated else None
+        self.attempts, self.binds_sizes = 0, False
 
     def run(self, plan: Plan) -> Counter[str]:
         """Run the plan, less what breaks a promise. Returns how many changes each pass made."""
         first = self._with_earned_kinds(plan)
         if not self.undo or not first.changes or self._keeps_promises():
             return first.changes
+        if rejecting := self._new_faults():
+            repairs = {each: self.tolerated[each] for each in rejecting}
+            repaired = self._with_earned_kinds(first.plan._replace(repairs=repairs))
+            if repaired.operators != self.operators and self._keeps_promises():
+                return repaired.changes
         # Give up one pass, and failing that more and more; a late pass before an early one.
         order = [each.name for each in (*plan.general, *plan.tune)] + ["fix_sizes"]
         suspects = [name for name in reversed(order) if name in first.changes]
@@ -82,7 +91,7 @@ class GuardedRun:
         self.attempts += 1
         context, tally = Context(self.module.graphs, self.target), Tally()
         context.fits_memory = self._fits_memory if self.memory else None
-        run_stages(self.module, plan, context, [tally, *self.listeners()])
+        self.binds_sizes = run_stages(self.module, plan, context, [tally, *self.listeners()])
         operators = operator_kinds(self.module)
         doubtful = operators.keys() - self.operators.keys()
         if operators.total() < self.operators.total():
@@ -110,4 +119,11 @@ class GuardedRun:
         return not self.memory or self.memory(self.module) <= self.budget
 
     def _keeps_promises(self) -> bool:
-        return all(each.accepts(self.module) for each in self.target.whole) and self._fits_memory()
+        return not self._new_faults() and self._fits_memory()
+
+    def _new_faults(self) -> list[Target]:
+        return [
+            each
+            for each, kinds in self.tolerated.items()
+            if not kinds.issuperset(each.fault_kinds(self.module))
+        ]

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from circleopt.errors import UsageError
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
-from circleopt.nodes import CallOnce, Custom, If, Node, SplitV, StablehloComposite, While
+from circleopt.nodes import CallOnce, Custom, If, Node, SplitV, StablehloComposite, View, While
 from circleopt.passes.pipeline import GENERAL, TUNE
 from circleopt.passes.registry import find_pass
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.passes.simplify.litert_inplace_workaround import copy_shared_views
 from circleopt.passes.symbolic_axes import resizable_axes, unknown_axes_named
-from circleopt.passes.tune.size_checks import checked_axes, fixing, resizable_input_axes
+from circleopt.passes.tune.size_checks import fixing, resizable_input_axes
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.internal import expand_internal_operators
 from circleopt.rewriting.runner import Pass, PhaseListener, PhaseRunner
 from circleopt.shape_infer.arrays import suits
+from circleopt.targets.target import Target
 
 _WORTH_FIXING = 0.95  # of the cost
 _LEAST_GAIN = 10  # times what the checks cost
@@ -35,6 +36,8 @@ class Plan(NamedTuple):
     may_fix_sizes: bool = True
     forbidden: frozenset[str] = frozenset()
     """Kinds of operator that no pass may make."""
+    repairs: Mapping[Target, Container[object]] = {}
+    """Targets that a run without this has wronged, each with the faults that the input had."""
 
     def without(self, names: Container[str]) -> Plan:
         general, tune = ([p for p in stage if p.name not in names] for stage in self[:2])
@@ -55,8 +58,9 @@ def select_passes(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> P
 
 def run_stages(
     module: Module, plan: Plan, context: Context, listeners: Sequence[PhaseListener]
-) -> None:
-    context.forbidden = plan.forbidden
+) -> bool:
+    """Returns whether the target has made the declared sizes binding."""
+    context.forbidden, bound = plan.forbidden, False
     entries = module.entry_graphs()
     resized = set(entries) if plan.resizable else set()
     for graph in _safe_graphs(module):
@@ -65,16 +69,10 @@ def run_stages(
                 _run_on(graph, plan, context, listeners)
                 axes = [(graph.inputs.index(x), axis) for x, axis in resizable_input_axes(graph)]
                 resized.update(_resized_callees(graph))
-            if (
-                axes
-                and plan.may_fix_sizes
-                and graph in entries
-                and _pays(graph, axes, plan, context)
-            ):
-                PhaseRunner(graph, listeners=listeners, context=context).run([fixing(axes)])
-                with resizable_axes(graph, inputs=True):
-                    _run_on(graph, plan, context, listeners)
+            if graph in resized and graph in entries and plan.may_fix_sizes:
+                bound |= _fix_sizes_if_worthwhile(graph, axes, plan, context, listeners)
     module.gather_graphs()
+    return bound
 
 
 def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[PhaseListener]) -> None:
@@ -93,6 +91,10 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
         run([*general, *plan.tune, *last])
     if changed:
         run([copy_shared_views])  # any pass can make the need for it
+    if plan.repairs:
+        from circleopt.passes.legalize.legalizer import repairing
+
+        run([repairing(plan.repairs)])
 
 
 def _resized_callees(graph: Graph) -> Iterator[Graph]:
@@ -101,23 +103,43 @@ def _resized_callees(graph: Graph) -> Iterator[Graph]:
             yield from node.subgraphs
 
 
-def _pays(graph: Graph, axes: Sequence[tuple[int, int]], plan: Plan, context: Context) -> bool:
-    """Whether fixing these axes gains enough, found by trying it on a copy."""
-    trial, target = graph.copy(), context.target
-    rehearsal = Context([trial], target)
-    rehearsal.forbidden = plan.forbidden
-    PhaseRunner(trial, context=rehearsal).run([fixing(axes)])
-    if len(checked_axes(trial)) < len(checked_axes(graph)) + len(axes):
-        return False
-    checks = sum(target.cost(n) for n in trial.nodes if isinstance(n, SplitV) and n.checks_size)
-    with resizable_axes(trial, inputs=True):
-        _run_on(trial, plan, rehearsal, ())
-    old, new = (sum(map(target.cost, each.operators())) for each in (graph, trial))
-    if plan.legalizes and not target.lead.fallback:
-        before, after = (sum(map(bool, map(target.faults, g.operators()))) for g in (graph, trial))
-        if before != after:
-            return after < before
-    return new <= _WORTH_FIXING * old and old - new >= _LEAST_GAIN * checks
+def _fix_sizes_if_worthwhile(
+    graph: Graph,
+    axes: Sequence[tuple[int, int]],
+    plan: Plan,
+    context: Context,
+    listeners: Sequence[PhaseListener],
+) -> bool:
+    """Run again with fixed sizes, where a rehearsal on a copy shows a gain.
+
+    For speed, the runtime is made to refuse other sizes. A device that runs the graph only at its
+    declared sizes makes those binding, which is what this returns.
+    """
+    target = context.target
+
+    def again(subject: Graph, checks: bool) -> Graph:
+        own = context if subject is graph else Context([subject], target)
+        own.forbidden, heard = plan.forbidden, listeners if subject is graph else ()
+        if not checks or PhaseRunner(subject, listeners=heard, context=own).run([fixing(axes)]):
+            with resizable_axes(subject, inputs=checks):
+                _run_on(subject, plan, own, heard)
+        return subject
+
+    def rejected(each: Graph) -> int:
+        return sum(
+            not isinstance(n, View) and bool(target.lead.faults(n)) for n in each.operators()
+        )
+
+    stuck = plan.legalizes and not target.lead.fallback and rejected(graph)
+    if stuck and rejected(again(graph.copy(), checks=False)) < stuck:
+        return bool(again(graph, checks=False))
+    if axes:
+        old, trial = sum(map(target.cost, graph.operators())), again(graph.copy(), checks=True)
+        new = sum(map(target.cost, trial.operators()))
+        checks = sum(target.cost(n) for n in trial.nodes if isinstance(n, SplitV) and n.checks_size)
+        if new <= _WORTH_FIXING * old and old - new >= _LEAST_GAIN * checks:
+            again(graph, checks=True)
+    return False
 
 
 def reason_to_leave(module: Module) -> str | None:

@@ -85,6 +85,7 @@ def _set_shapes(
     module: Module, graph: Graph, wanted: Mapping[Node, Shape], values: Mapping[str, Dim]
 ) -> None:
     """First fix what the model left open, which cannot change its meaning; then the rest."""
+    module.fixed_sizes = True
     values = {**values, **_implied_values(wanted)}
     ports: list[Node] = [
         node for node in graph.inputs if node in wanted or node.type.shape is not None

@@ -37,7 +37,9 @@ def load(
             from circleopt.formats import onnx
 
             folder = path and os.path.dirname(os.path.abspath(path))
-            return onnx.read(data, folder, dims=dims, input_shapes=input_shapes)
+            module = onnx.read(data, folder, dims=dims, input_shapes=input_shapes)
+            module.imported = module.fixed_sizes = True
+            return module
         if format == "text":
             from circleopt.formats import text
 

@@ -70,6 +70,8 @@ class Requirements(NamedTuple):
     fixed_axes: frozenset[tuple[str, int]] = frozenset()
     """The inputs, by name, and their axes on which the runtime refuses another size."""
     min_runtime_version: str | None = None
+    fixed_sizes: bool = False
+    """Whether inputs must have their declared sizes, though no operator may check that."""
 
     @classmethod
     def of(cls, module: Module) -> Requirements:
@@ -80,6 +82,7 @@ class Requirements(NamedTuple):
             frozenset(n.code for n in operators),
             frozenset((x.name, axis) for g in module.graphs for x, axis in checked_axes(g)),
             _release(entries[0], made) if entries else None,
+            module.fixed_sizes,
         )
 
     def beyond(self, earlier: Requirements) -> Requirements:
@@ -88,6 +91,7 @@ class Requirements(NamedTuple):
             self.operators - earlier.operators,
             self.fixed_axes - earlier.fixed_axes,
             None if version == earlier.min_runtime_version else version,
+            self.fixed_sizes > earlier.fixed_sizes,
         )
 
 
@@ -115,6 +119,7 @@ class Summary(NamedTuple):
             "runtimes": list(self.runtimes),
             "new_operators": sorted(self.new.operators),
             "fixed_axes": [{"input": x, "axis": axis} for x, axis in sorted(self.new.fixed_axes)],
+            "fixed_sizes": self.new.fixed_sizes,
             "min_runtime_version": self.new.min_runtime_version,
             **({} if self.target is None else {"target": self.target.as_json()}),
             **({} if self.verdict is None else {"verdict": self.verdict.as_json()}),

@@ -98,7 +98,7 @@ class Context:
 def _replaced(old: Node, new: Node) -> list[Node]:
     """`old`, and the operators above it that `new` may stand for."""
     kept = {x for node in unattached([new]) for x in node.operands}
-    found = [old]
+    found = [old.op if isinstance(old, Out) else old]
     for node in found:
         for x in node.operands:
             source = x.op if isinstance(x, Out) else x

@@ -19,6 +19,12 @@ _NO_DATA = ("indices", "parameters", "resource", "start", "state")
 _PARAMETERS = {*op.SETTING_OPERANDS, *op.WEIGHT_OPERANDS, *_NO_DATA}
 
 
+def sometimes(constraint: Constraint) -> Constraint:
+    """Mark a constraint that many models break and get away with."""
+    vars(constraint)["sometimes"] = True
+    return constraint
+
+
 def data_inputs(n: Node) -> list[Node]:
     found: list[Node | None] = []
     for name in n.operand_names:

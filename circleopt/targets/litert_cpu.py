@@ -36,7 +36,7 @@ _FLOAT_ONLY = (
 )  # fmt: skip
 _ALSO_8_BITS = (
     op.Add, op.BatchMatMul, op.Concatenation, op.Conv2D, op.DepthToSpace, op.DepthwiseConv2D,
-    op.Elu, op.ExpandDims, op.FullyConnected, op.LeakyRelu, op.Logistic, op.MaxPool2D, op.Mean,
+    op.Elu, op.FullyConnected, op.LeakyRelu, op.Logistic, op.MaxPool2D, op.Mean,
     op.Mul, op.Pad, op.Quantize, op.ReduceMax, op.ReduceMin, op.Reshape, op.ResizeBilinear,
     op.Slice, op.SpaceToDepth, op.Split, op.StridedSlice, op.Sub, op.Sum, op.Tanh, op.Transpose,
     op.TransposeConv,
@@ -66,11 +66,18 @@ def _fixed_settings(n: Node) -> Reasons:
             yield f"its {name} operand is computed at run time; it must be a constant"
 
 
+def _is_static(x: Node) -> bool:
+    """The delegate unpacks sparse, float16 and int8 constants as it loads."""
+    return is_weight(x) and not (
+        isinstance(x, op.Dequantize) and x.x.type.dtype not in ("f16", "i8")
+    )
+
+
 def _weights(n: op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.FullyConnected) -> Reasons:
     x, weights = n.x.type, n.operands[1]
     assert weights is not None
     may_vary = isinstance(n, op.FullyConnected) and weights.type.dtype is DType.FLOAT32
-    if not may_vary and not all(is_weight(each) for each in (weights, n.bias) if each):
+    if not may_vary and not all(_is_static(each) for each in (weights, n.bias) if each):
         yield "its weights or bias are computed at run time; they must be constants"
     if isinstance(n, op.Conv2D | op.DepthwiseConv2D) and n.bias is None:
         yield "it has no bias"
@@ -92,8 +99,7 @@ def _product(n: op.BatchMatMul) -> Reasons:
 
 
 def _unpacks(n: op.Dequantize | op.Densify) -> str | None:
-    """The delegate unpacks a constant as it loads, whatever its type."""
-    return None if is_weight(n) else within("input type", n.x.type.dtype, c.dtype_list("i8 u8"))
+    return None if _is_static(n) else within("input type", n.x.type.dtype, c.dtype_list("i8 u8"))
 
 
 def _requantizes(n: op.Quantize) -> str | None:
@@ -134,7 +140,7 @@ def _leaks(n: op.LeakyRelu) -> str | None:
 
 
 def _constant_slope(n: op.PRelu) -> str | None:
-    return None if is_weight(n.y) else "its slope is computed at run time; it must be a constant"
+    return None if _is_static(n.y) else "its slope is computed at run time; it must be a constant"
 
 
 _OPERATORS: Operators = {
@@ -223,7 +229,7 @@ def _builtin_work(n: Node) -> Work:
 
 
 def work(n: Node) -> Work:
-    if is_weight(n):
+    if _is_static(n):
         return Work("view")
     if LITERT_CPU.faults(n):
         return _builtin_work(n)

@@ -376,4 +376,4 @@ _EVERYWHERE = [
     c.activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1, Act.TANH),
 ]
 
-TARGETS = [Target("litert-gpu", _OPERATORS, _EVERYWHERE)]
+TARGETS = [Target("litert-gpu", _OPERATORS, _EVERYWHERE, resizes=True)]

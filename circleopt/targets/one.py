@@ -49,6 +49,7 @@ _OPERATORS: Operators = {
     ],
     op.DepthwiseConv2D: [c.stated_multiplier],
     op.FullyConnected: [_whole_rows],
+    op.TransposeConv: [c.activations()],  # ONE's back ends want it apart
     op.Tile: [c.dtype_of("multiples", "i32")],
     op.Transpose: [c.unsigned_perm],
 }

@@ -58,6 +58,7 @@ def _loadable(n: Node) -> str | None:
     return c.wrong_dtypes(c.tensors(n), _STORED)
 
 
+@c.sometimes
 def _spares_outputs(n: Node) -> str | None:
     """Where onert allocates the outputs, as it does from Python, it plans them as any tensor."""
     for x in n.operands:
@@ -191,4 +192,4 @@ _OPERATORS: Operators = {
 }  # fmt: skip
 _EVERYWHERE = [c.max_rank(6), _loadable, c.clamps_only, _spares_outputs]
 
-TARGETS = [Target("onert", _OPERATORS, _EVERYWHERE)]
+TARGETS = [Target("onert", _OPERATORS, _EVERYWHERE, resizes=True)]

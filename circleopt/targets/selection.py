@@ -8,7 +8,7 @@ from circleopt import nodes as op
 from circleopt.module import Format, Module
 from circleopt.nodes import Node
 from circleopt.targets.litert_cpu import LITERT_CPU
-from circleopt.targets.target import BUILT_IN, Target, find_target
+from circleopt.targets.target import Target, find_target
 
 # Who reads each format, its owner first. The others are held if they run the whole input.
 _READERS = {
@@ -29,12 +29,16 @@ class Combined(Target):
     """
 
     def __init__(
-        self, members: Sequence[Target], lead: Target, whole: Iterable[Target] = ()
+        self,
+        members: Sequence[Target],
+        lead: Target,
+        whole: Iterable[Target] = (),
+        partly: Iterable[Target] = (),
     ) -> None:
         super().__init__(lead.name, {}, cost=lead.cost, resizes=lead.resizes)
         self.members, self.lead = tuple(dict.fromkeys(members)), lead
-        self.whole = tuple(whole)
-        """The members that run all of the input."""
+        self.whole, self.partly = tuple(whole), tuple(partly)
+        """The members that run all of the input, and the accelerators that run part of it."""
         self.firmware = next((each for each in self.whole if each.memory), None)
         """A member that links only the kernels which a model needs, and plans its memory."""
         self._strict = [each.fallback or each for each in self.members]
@@ -64,17 +68,20 @@ def wanted_target(module: Module, wanted: Target) -> Combined:
 
 def default_target(module: Module) -> Combined:
     """Every built-in runtime that runs all of a module, and each accelerator that runs a layer."""
-    owner, *others = (find_target(n) for n in _READERS[module.format] if n in BUILT_IN)
+    owner, *others = (find_target(n) for n in _READERS[module.format])
     if module.imported:
         others = others[:1]
     elif any(n.type.quantization for graph in module.graphs for n in graph.nodes):
         others += map(find_target, _NPUS)
-    whole = [each for each in others if each.accepts(module) and _fits(module, each)]
+    whole = [each for each in others if _may_run(module, each) and _fits(module, each)]
     layers = [n for graph in module.graphs for n in graph.nodes if isinstance(n, _LAYERS)]
-    partly = [
-        each for each in others if each.name in _ACCELERATORS and not all(map(each.faults, layers))
-    ]
-    return Combined([owner, *whole, *partly], LITERT_CPU, whole)
+    accelerators = (each for each in others if each.name in _ACCELERATORS and each not in whole)
+    partly = [each for each in accelerators if not all(map(each.faults, layers))]
+    return Combined([owner, *whole, *partly], LITERT_CPU, whole, partly)
+
+
+def _may_run(module: Module, target: Target) -> bool:
+    return all(hasattr(kind, "sometimes") for kind in target.fault_kinds(module))
 
 
 def _fits(module: Module, target: Target) -> bool:

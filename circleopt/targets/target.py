@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from itertools import chain
 from typing import Any, TypeAlias
@@ -83,9 +83,13 @@ class Target:
                 found[cls if constraint is _unlisted else constraint] = reasons
         return found
 
+    def fault_kinds(self, module: Module) -> Iterator[object]:
+        """The constraint of each fault in a typed module."""
+        operators = (n for graph in module.graphs for n in graph.nodes if n.code)
+        return (kind for node in operators for kind in self.faults(node))
+
     def accepts(self, module: Module) -> bool:
-        """Whether the device runs every operator of a typed module."""
-        return not any(n.code and self.faults(n) for graph in module.graphs for n in graph.nodes)
+        return next(self.fault_kinds(module), None) is None
 
     def reasons(self, node: Node) -> tuple[str, ...]:
         """Why the device will not run this operator; empty if it will."""

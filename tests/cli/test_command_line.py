@@ -36,7 +36,8 @@ def process(*arguments, **environment):
 def test_the_table(out):
     status, printed, errors = cli(TINY, out)
     assert (status, errors) == (0, "")
-    labels = [line[:12].strip() for line in printed.splitlines()]
+    labels = [line[:12].strip() for line in printed.split("\n\n")[0].splitlines()]
+    assert "\nkept running on: " in printed
     assert labels == ["", "ops", "transposes", "bytes moved", "size"]
     assert op_counts(circleopt.load(out))["Transpose"] == 1
 

@@ -43,7 +43,7 @@ def test_an_input_that_is_an_output_is_at_a_fixpoint():
 def _faulty(monkeypatch, function):
     faulty = circleopt.rewrite(op.Tanh)(function)
     monkeypatch.setitem(PASSES, faulty.name, faulty)
-    monkeypatch.setattr("circleopt.driver.stages.DEFAULT", (*pipeline.DEFAULT, faulty))
+    monkeypatch.setattr("circleopt.driver.stages.GENERAL", (*pipeline.GENERAL, faulty))
     return faulty.name
 
 

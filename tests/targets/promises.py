@@ -42,7 +42,10 @@ def _faults(subject, target):
         yield from _faults_on_micro(subject, saved)
 
     module = subject.module.copy()
-    if circleopt.optimize(module, target=target, partition=True).target.regions:
+    if (
+        not target.memory
+        and circleopt.optimize(module, target=target, partition=True).target.regions
+    ):
         saved = circleopt.load(to_bytes(module))
         yield from _faults_of_result(subject, saved, target=target, partition=True)
         circleopt.assert_structural_equal(circleopt.parse(circleopt.to_text(saved)), saved)

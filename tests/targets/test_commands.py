@@ -80,8 +80,8 @@ def test_optimizing_says_what_still_will_not_run(path, tmp_path):
 
 
 def test_partition_summary(path, tmp_path):
-    arguments = path, tmp_path / "out.tflite", "--target", "tflite-micro", "--partition"
-    assert "2 regions for tflite-micro: 100.0% of the MACs, 104 bytes cross" in cli(*arguments)[1]
+    arguments = path, tmp_path / "out.tflite", "--target", "litert-gpu", "--partition"
+    assert "2 regions for litert-gpu: 100.0% of the MACs, 104 bytes cross" in cli(*arguments)[1]
     summary = json.loads(cli(*arguments, "--json")[1])["target"]
     assert [(r["macs"], r["input_bytes"], r["output_bytes"]) for r in summary["regions"]] == [
         (24, 32, 24),

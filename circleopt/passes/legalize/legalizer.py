@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain
 
 from circleopt.graph import Graph, reachable_graphs
@@ -16,6 +16,7 @@ from circleopt.passes.legalize.unpack_constants import unpack_constants
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import graph_pass
 from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.runner import Pass
 from circleopt.shape_infer import typed
 from circleopt.targets.constraints import highest_rank
 from circleopt.targets.target import Target
@@ -71,6 +72,25 @@ def legalize(graph: Graph, context: Context) -> bool:
     return _Legalizer(context.target.lead, context).run(graph)
 
 
+def repairing(tolerated: Mapping[Target, Container[object]]) -> Pass:
+    """For the faults that a run has brought in, beyond the `tolerated` ones of each target."""
+
+    @graph_pass
+    def repair(graph: Graph, context: Context) -> bool:
+        """Replace an operator that a runtime rejects for what has become of its neighbours."""
+        changed = False
+        for node in graph.operators():
+            for target, kinds in tolerated.items():
+                if node.graph and any(kind not in kinds for kind in target.faults(node)):
+                    fixed = _Legalizer(context.target, context).accepted(node, graph, set())
+                    changed |= fixed is not None and try_replace(
+                        node, fixed, context, legalizing=True
+                    )
+        return changed
+
+    return repair
+
+
 class _Legalizer:
     def __init__(self, target: Target, context: Context) -> None:
         self.target, self.context = target, context
@@ -91,13 +111,13 @@ class _Legalizer:
         return changed
 
     def _fix(self, node: Node, graph: Graph) -> Replacements | None:
-        found = self._accepted(node, graph, set())
+        found = self.accepted(node, graph, set())
         if self.target.fallback is None:
             return found or self._improved(node, graph)
         made = [new for new in unattached(found or ()) if new.code]
         return found if sum(map(self.target.cost, made)) <= self.target.cost(node) else None
 
-    def _accepted(self, node: Node, graph: Graph, tried: set[object]) -> Replacements | None:
+    def accepted(self, node: Node, graph: Graph, tried: set[object]) -> Replacements | None:
         """An equivalent of which the target runs every operator."""
         trouble = type(node), frozenset(self.target.faults(node))
         if trouble in tried or len(tried) == _DEPTH:
@@ -130,7 +150,7 @@ class _Legalizer:
                 new = typed(node.with_operands([moved.get(x, x) for x in node.operands]))
             results: Replacements | None = new.results
             if self._rejects(new, high):
-                results = self._accepted(new, graph, tried)
+                results = self.accepted(new, graph, tried)
             elif not self.context.runs(new, graph):
                 results = None
             if results is None:

@@ -130,7 +130,7 @@ def split_grouped_convolution(n: op.Conv2D, context: Context) -> Node | None:
     xs = op.Split(i32(3), n.x, num_splits=groups).results
     joined = op.Concatenation([part(x, index * share) for index, x in enumerate(xs)], axis=3)
     made = [x for x in unattached([typed(joined)]) if x.code]
-    return joined if context.is_cheaper([n], made) else None
+    return joined if context.target.faults(n) or context.is_cheaper([n], made) else None
 
 
 def _can_halve(size: int) -> bool:
