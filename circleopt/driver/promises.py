@@ -55,11 +55,12 @@ class GuardedRun:
         self, module: Module, target: Combined, listeners: Callable[[], Sequence[PhaseListener]]
     ) -> None:
         self.module, self.target, self.listeners = module, target, listeners
-        self.operators = operator_kinds(module)
+        stored = without_internal(module)
+        self.operators = operator_kinds(stored)
         self.memory = target.firmware.memory if target.firmware else None
-        self.budget = self.memory(module) if self.memory else 0
+        self.budget = self.memory(stored) if self.memory else 0
         watched = (*target.whole, *target.partly)
-        self.tolerated = {each: {*each.fault_kinds(without_internal(module))} for each in watched}
+        self.tolerated = {each: {*each.fault_kinds(stored)} for each in watched}
         self.undo = module.checkpoint() if self.tolerated else None
         self.attempts, self.binds_sizes = 0, False
 

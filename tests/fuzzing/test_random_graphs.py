@@ -65,7 +65,7 @@ def _crash(n):
 )
 def test_a_faulty_pass_joins_and_is_caught(monkeypatch, function, promise):
     name, x = _faulty(monkeypatch, function), tensor(2, 3)
-    module = model(x, op.Tanh(op.Add(x, op.Sin(x))))
+    module = model(x, op.Tanh(op.Add(x, op.Sign(x))))  # Sign, so that no firmware is held
     assert name in exact_passes(module)
     found = [(each.selection, each.promise) for each in Subject(module).breaches()]
     assert found == [(DEFAULT, promise), (name, promise)]

@@ -80,8 +80,8 @@ def test_optimizing_says_what_still_will_not_run(path, tmp_path):
 
 
 def test_partition_summary(path, tmp_path):
-    arguments = path, tmp_path / "out.tflite", "--target", "litert-gpu", "--partition"
-    assert "2 regions for litert-gpu: 100.0% of the MACs, 104 bytes cross" in cli(*arguments)[1]
+    arguments = path, tmp_path / "out.tflite", "--target", "onert", "--partition"
+    assert "2 regions for onert: 100.0% of the MACs, 104 bytes cross" in cli(*arguments)[1]
     summary = json.loads(cli(*arguments, "--json")[1])["target"]
     assert [(r["macs"], r["input_bytes"], r["output_bytes"]) for r in summary["regions"]] == [
         (24, 32, 24),
@@ -94,3 +94,8 @@ def test_unknown_target_NEG(path, tmp_path):
         status, _, err = cli(*arguments, "--target", "ethos")
         assert status == 2 and "litert-gpu" in err
     assert not (tmp_path / "out.tflite").exists()
+
+
+def test_partitioning_for_a_runtime_without_calls_NEG(path, tmp_path):
+    status, _, err = cli(path, tmp_path / "out.tflite", "--target", "tflite-micro", "--partition")
+    assert status == 2 and "cannot load the calls" in err
