@@ -33,7 +33,7 @@ MAX_EXTRA_MACS = 0.15
 MAC_PRICE = 0.1
 """In the search for the smallest arena, 10% more MACs must save 1% of it."""
 
-TRIALS = 12
+TRIALS, FINALISTS = 12, 3
 THOROUGH = 15 * QUICK
 MAX_SPLIT_OPERATORS = 5_000  # larger graphs are only planned
 
@@ -77,8 +77,8 @@ class _Trial(NamedTuple):
     macs: int
     recipe: Recipe
     effort: int
-    gaps: bool
-    """Whether the plan may be bettered: it takes more than is ever in use."""
+    gaps: int
+    """What the plan takes beyond the most that is ever in use."""
 
 
 def fit_arena(module: Module, budget: int | None) -> Fitted:
@@ -139,13 +139,20 @@ class _Search:
         options = [self._choices(order) for order in self.orders if self.splittable]
         if budget is not None and (cheap := self._cheapest(options, budget)):
             return cheap
-        ranked = sorted([*whole, *self._smallest(options)], key=self._price)
-        finalists = [*ranked, *(self._polished(each) for each in ranked[:2])]
+        finalists = [*whole, *self._smallest(options)]
+        for each in sorted(finalists, key=self._promise)[:FINALISTS]:
+            if self._promise(each) < min(map(self._price, finalists)):
+                finalists.append(self._polished(each))
         fits = [each for each in finalists if budget is not None and each.required <= budget]
         return min(fits, key=lambda each: each.macs) if fits else min(finalists, key=self._price)
 
     def _price(self, trial: _Trial) -> tuple[float, int]:
         return trial.required * (1 + MAC_PRICE * trial.macs / max(1, self.work)), trial.total
+
+    def _promise(self, trial: _Trial) -> tuple[float, int]:
+        """The price with a perfect plan."""
+        gaps = trial.gaps
+        return self._price(trial._replace(required=trial.required - gaps, total=trial.total - gaps))
 
     def _polished(self, trial: _Trial) -> _Trial:
         """Bands overwrite their input from one end; which end packs better is found by trying."""
@@ -166,7 +173,7 @@ class _Search:
             (head, bound, _), tail = best_plan(demand, effort), demand.persistent()
             required = aligned(max(head, demand.loading()) + tail)
             extra = sum(map(macs, module.main.operators())) - self.work
-            trial = _Trial(required, head + tail, extra, recipe, effort, head > bound)
+            trial = _Trial(required, head + tail, extra, recipe, effort, head - bound)
             self.trials[recipe, effort] = trial
         return self.trials[recipe, effort]
 
@@ -197,7 +204,7 @@ class _Search:
         trials: dict[Recipe, _Trial] = {}
         for estimate, index, head, level in ranked:
             best = min((self._price(each)[0] for each in trials.values()), default=np.inf)
-            if len(trials) == TRIALS or estimate >= 1.02 * best:
+            if len(trials) == TRIALS or estimate >= 1.04 * best:
                 break
             recipe = options[index].recipe(head, level)
             trials[recipe] = self._tried(recipe, QUICK)
