@@ -67,6 +67,8 @@ def _passes(flag: str, name: str, help: str) -> Callable[[_Function], _Function]
     "litert-gpu, one, onert or tflite-micro.",
 )
 @click.option("--partition", is_flag=True, help="Outline what the target runs into functions.")
+@click.option("--arena", metavar="SIZE", help="Fit tflite-micro's arena: min, or a size like 96k.")
+@click.option("--strip", is_flag=True, help="Drop all that the runtime does not read.")
 @edit_options
 @click.option("--drop-unknown-fields", is_flag=True, help="Lose fields of a newer schema.")
 @click.option("--report", metavar="FILE.html", type=click.Path(), help="Write a page on the run.")
@@ -83,6 +85,8 @@ def command(
     data: str | None,
     target: str | None,
     partition: bool,
+    arena: str | None,
+    strip: bool,
     edits: Edits,
     drop_unknown_fields: bool,
     report: str | None,
@@ -99,6 +103,8 @@ def command(
     from circleopt.cli.progress import ProgressBar
     from circleopt.cli.summary import summary_lines
     from circleopt.driver.optimize import optimize
+    from circleopt.files.paths import extension
+    from circleopt.formats import c_source
     from circleopt.report.summary import Figures
     from circleopt.targets import find_target
 
@@ -109,6 +115,9 @@ def command(
     if report and os.path.realpath(report) in map(os.path.realpath, (source, destination)):
         raise click.UsageError("--report needs a file of its own")
     files.require_writable(destination)
+    as_source = extension(destination) in c_source.EXTENSIONS
+    if target is None and (arena is not None or as_source):
+        target = "tflite-micro"
     try:
         with ProgressBar(not quiet) as progress:
             with files.blaming(source):
@@ -124,6 +133,8 @@ def command(
                     skip=skip,
                     target=target,
                     partition=partition,
+                    arena=arena,
+                    strip=strip,
                     verify=verify and (any(edits) or not os.path.isfile(source) or source),
                     data=data,
                     report=report,
@@ -137,6 +148,8 @@ def command(
             click.echo(json.dumps({"verdict": error.verdict.as_json(), "pass": error.pass_name}))
         return 1
     sizes = old_size, os.path.getsize(destination)
+    if as_source:  # what counts is the flash that it takes
+        sizes = old_size, sum(map(len, files.serialize(module, "tflite")))
     if as_json:
         facts = summary.as_json()
         facts["before"]["file_bytes"], facts["after"]["file_bytes"] = sizes

@@ -34,6 +34,10 @@ def summary_lines(
         yield from (f"{count:7,}  {name}" for name, count in summary.passes.items())
     if summary.target is not None:
         yield from fit_lines(summary.target, partitioned)
+    if summary.arena is not None:
+        yield from summary.arena.lines()
+    if summary.fitted is not None:
+        yield from summary.fitted.lines()
     if summary.verdict is not None:
         yield f"\n{summary.verdict}"
 

@@ -8,12 +8,15 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from circleopt.driver.flags import add_profile_data, edit_interface
+from circleopt.driver.memory import shrink, target_for
 from circleopt.driver.promises import GuardedRun
 from circleopt.driver.stages import Plan, reason_to_leave, select_passes
 from circleopt.errors import CircleOptWarning, UsageError, warn
 from circleopt.files import Path, blaming, require_writable, write_atomically
 from circleopt.module import Module
+from circleopt.nodes.base import OPERATORS
 from circleopt.passes.circle2circle import EDITS, SETTINGS
+from circleopt.report.arena import ArenaUse
 from circleopt.report.fit import Fit
 from circleopt.report.summary import Figures, Requirements, Summary
 from circleopt.rewriting.internal import without_internal
@@ -43,6 +46,8 @@ def optimize(
     skip: Iterable[str] = (),
     target: Target | str | None = None,
     partition: bool = False,
+    arena: str | int | None = None,
+    strip: bool = False,
     verify: bool | Path = False,
     data: Data | None = None,
     report: Path | None = None,
@@ -53,6 +58,9 @@ def optimize(
     `passes`, given by name or as objects, run in place of the default pipeline; `skip` names
     passes to leave out. With a `target`, nothing is made that it rejects, and what it rejects is
     replaced where that is possible; `partition` then outlines what it runs into functions.
+
+    `arena` is "min" or a size, and fits the model to tflite-micro's memory; `strip` drops all that
+    the runtime does not read.
 
     `verify` compares the result on LiteRT with the module as it was, or with the file that it
     names, on `data` if given. Unless they agree, VerificationError names the pass to blame.
@@ -67,6 +75,7 @@ def optimize(
     flags, passes = _split_flags(passes)
     listeners = list(listeners)
     plan = select_passes(passes, skip)
+    target = target_for(arena, target)
     target = None if target is None else find_target(target)
     if report is not None:
         require_writable(report)
@@ -94,6 +103,8 @@ def optimize(
         held = _held(without_internal(module), target, named=passes is not None)
         resizable = plan.resizable and held.resizes and not module.fixed_sizes
         plan = plan._replace(legalizes=target is not None, resizable=resizable)
+        if strip and held.firmware and not module.imported:
+            plan = plan._replace(forbidden=frozenset(OPERATORS.keys() - stored.operators))
         histories: list[History] = []
 
         def listening() -> list[PhaseListener]:
@@ -104,6 +115,8 @@ def optimize(
             return [*listeners, *histories]
 
         changes = _change(module, plan, held, partition, listening)
+        if (fitted := shrink(module, held, arena, strip)) and fitted.steps:
+            changes["fit_arena"] = len(fitted.steps)
         verdict = (
             _compared(original if verify is True else verify, module, data) if verify else None
         )
@@ -117,6 +130,8 @@ def optimize(
         verdict,
         _runtimes(module, held),
         Requirements.of(module).beyond(stored),
+        ArenaUse.of(module, target),
+        fitted,
     )
     if report is not None:
         from circleopt.report.html import render

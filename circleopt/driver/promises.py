@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from circleopt.driver.memory import fits_by_plan
 from circleopt.driver.stages import Plan, run_stages
 from circleopt.module import Module
 from circleopt.nodes import Node
@@ -120,7 +121,9 @@ class GuardedRun:
         return not self.memory or self.memory(self.module) <= self.budget
 
     def _keeps_promises(self) -> bool:
-        return not self._new_faults() and self._fits_memory()
+        if self._new_faults():
+            return False
+        return self._fits_memory() or fits_by_plan(self.module, self.target, self.budget)
 
     def _new_faults(self) -> list[Target]:
         return [

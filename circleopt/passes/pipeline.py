@@ -13,8 +13,9 @@ from circleopt.passes.layout import (
 )  # fmt: skip
 from circleopt.passes.legalize import decompose, unroll_lstm
 from circleopt.passes.simplify import (
-    arithmetic, broadcasts, control, custom, folding, gathers, hoisting, infer_shapes,
-    litert_inplace_workaround, pads, quantized, reshapes, sharing, slices, transposes, views,
+    arithmetic, broadcasts, control, custom, dead_channels, folding, gathers, hoisting,
+    infer_shapes, litert_inplace_workaround, pads, quantized, reshapes, sharing, slices, transposes,
+    views,
 )  # fmt: skip
 from circleopt.passes.tune import attention_heads, split_convolutions, subpixel
 from circleopt.rewriting.runner import Pass
@@ -102,6 +103,7 @@ GENERAL: tuple[Pass, ...] = (
     slices.merge_sibling_slices,
     sharing.share_sizes,
     litert_inplace_workaround.copy_shared_views,
+    dead_channels.remove_dead_channels,
     sharing.remove_duplicate_const,
 )
 

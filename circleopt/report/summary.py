@@ -16,6 +16,8 @@ from circleopt.targets.target import Target
 from circleopt.targets.versions import required_version
 
 if TYPE_CHECKING:
+    from circleopt.passes.memory.fitting import Fitted
+    from circleopt.report.arena import ArenaUse
     from circleopt.report.fit import Fit
     from circleopt.verification.verdict import Verdict
 
@@ -106,6 +108,10 @@ class Summary(NamedTuple):
     """The names of the targets that the result was kept running on."""
     new: Requirements = Requirements()
     """What the result asks for, and the input did not."""
+    arena: ArenaUse | None = None
+    """The result's, for tflite-micro."""
+    fitted: Fitted | None = None
+    """What was done to fit the arena."""
 
     @property
     def changed(self) -> bool:
@@ -122,5 +128,7 @@ class Summary(NamedTuple):
             "fixed_sizes": self.new.fixed_sizes,
             "min_runtime_version": self.new.min_runtime_version,
             **({} if self.target is None else {"target": self.target.as_json()}),
+            **({} if self.arena is None else {"arena": self.arena.as_json()}),
+            **({} if self.fitted is None else {"fitted": self.fitted.as_json()}),
             **({} if self.verdict is None else {"verdict": self.verdict.as_json()}),
         }

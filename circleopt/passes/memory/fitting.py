@@ -48,9 +48,9 @@ class Fitted(NamedTuple):
     steps: tuple[str, ...]
 
     def lines(self) -> Iterator[str]:
-        yield from (f"  {step}" for step in self.steps)
         more = f"{self.extra_macs / self.macs:.1%} more" if self.extra_macs > 0 else "no more"
-        yield f"  {more} MACs"
+        yield f"fitted with {more} MACs{':' if self.steps else ', as it was'}"
+        yield from (f"  {step}" for step in self.steps)
 
     def as_json(self) -> dict[str, Any]:
         return {"macs": self.macs, "extra_macs": self.extra_macs, "steps": list(self.steps)}
@@ -109,8 +109,9 @@ def _steps(recipe: Recipe, planned: bool) -> Iterator[str]:
     if list(recipe.order) != sorted(recipe.order):
         yield "operators reordered"
     for split in recipe.splits:
-        count, parts = split.stop - split.start, f"{split.parts} {split.kind}"
-        yield f"{count} operator{'s' * (count > 1)} from number {split.start} on, in {parts}"
+        first, last = split.start, split.stop - 1
+        which = f"operators {first} to {last}" if last > first else f"operator {first}"
+        yield f"what was {which}, in {split.parts} {split.kind}"
     if planned:
         yield "an offline memory plan"
 
