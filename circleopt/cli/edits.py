@@ -59,9 +59,13 @@ def _tensors(flag: str, name: str, help: str) -> Any:
     return click.option(flag, name, metavar="NAME", multiple=True, help=help)
 
 
+def dim_option(help: str) -> Any:
+    return _mapping("--dim", "dims", "AXIS=4", help, _number)
+
+
 _OPTIONS = (
     _mapping("--input-shape", "input_shapes", "NAME=1,3,224,224", "Set an input's shape.", _sizes),
-    _mapping("--dim", "dims", "AXIS=4", "Freeze a named axis.", _number),
+    dim_option("Freeze a named axis."),
     _mapping(
         "--rename-axis",
         "axis_names",

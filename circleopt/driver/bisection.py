@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from circleopt.errors import CircleOptWarning, Problem
 from circleopt.graph import Graph
@@ -13,10 +14,9 @@ from circleopt.module import Module
 from circleopt.nodes import Node
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.rewriting.runner import Pass, PhaseListener
-from circleopt.verification.noise import NO_EVIDENCE
-from circleopt.verification.reference import Reference
+from circleopt.verification.reference import Options, Reference
 from circleopt.verification.samples import Data
-from circleopt.verification.staging import Stage
+from circleopt.verification.staging import Source, Stage
 from circleopt.verification.verdict import Verdict
 
 Optimizer = Callable[[Module, Sequence[PhaseListener]], object]
@@ -35,44 +35,55 @@ class Culprit(NamedTuple):
 
 
 def first_breaking_change(
-    original: Module, optimize: Optimizer, *, data: Data | None = None
+    original: Module,
+    optimize: Optimizer,
+    *,
+    reference: Source | None = None,
+    data: Data | None = None,
+    **options: Unpack[Options],
 ) -> Culprit | None:
-    """The change with which a copy of `original` stops giving its answers.
+    """The change with which a copy of `original` stops giving the answers of the `reference`.
 
-    `optimize(copy, listeners)` must make the same changes each time. None means that no change
-    is to blame: the result verifies, or the original cannot be verified.
+    That is `original` itself unless given. `optimize(copy, listeners)` must make the same changes
+    each time. None means that no change is to blame (the result verifies, or `original` does
+    not), or that none was found within the time limit of one verification.
     """
 
     def after(limit: int | None) -> tuple[Module, _Counter]:
         module, counter = original.copy(), _Counter(limit)
-        with suppress(_Enough), warnings.catch_warnings(action="ignore", category=CircleOptWarning):
+        with suppress(_LimitReached), warnings.catch_warnings(action="ignore", category=CircleOptWarning):
             optimize(module, [counter])
         return module, counter
 
     with Stage() as stage:
-        reference = Reference(stage, original, data)
+        judge = Reference(stage, original if reference is None else reference, data, **options)
+        deadline = time.monotonic() + judge.time_limit
 
         def fault(module: Module) -> Verdict | None:
-            verdict = reference.check(module)
-            return None if verdict.ok or verdict.reason == NO_EVIDENCE else verdict
+            verdict = judge.check(module, deadline)
+            return verdict if verdict.blames_b else None
 
         good, bad = 0, after(None)[1].changes
-        if not bad or not reference.check(original).ok:
-            return None
         module, counter = after(bad)
-        if (verdict := fault(module)) is None:
+        if not bad or (verdict := fault(module)) is None:
             return None  # nothing broke it, or what did came after the last pass
+        judge.keep_only_last_session()
+        if fault(original):
+            return None
         while bad - good > 1:
             middle = (good + bad) // 2
             module, stopped = after(middle)
-            if (found := fault(module)) is None:
+            found = fault(module)
+            if time.monotonic() >= deadline:
+                return None
+            if found is None:
                 good = middle
             else:
                 bad, verdict, counter = middle, found, stopped
     return Culprit(counter.pass_name, counter.place, bad, verdict)
 
 
-class _Enough(BaseException):
+class _LimitReached(BaseException):
     """Leaves the optimizer between two changes, past any handler of errors."""
 
 
@@ -104,4 +115,4 @@ class _Counter(PhaseListener):
         name = next((n.name for n in named if n.name), None)
         self.pass_name = current.name
         self.place = Problem((), subgraph, None, node.code if node else None, name).place
-        raise _Enough
+        raise _LimitReached

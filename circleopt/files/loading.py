@@ -68,6 +68,17 @@ def is_onnx(path: Path) -> bool:
     return format_of(path) == "onnx"
 
 
+def stored_size(path: Path) -> int:
+    """The bytes that a model takes on disk, with each data file of an ONNX model counted once."""
+    with blaming(path):
+        size = os.path.getsize(path)
+        if not is_onnx(path):
+            return size
+        from circleopt.files.external_data import data_files
+
+        return size + sum(map(os.path.getsize, data_files(path)))
+
+
 def salvage(source: Path | bytes, found: list[Problem], drop_unknown_fields: bool) -> Module:
     """`load`, but a flatbuffer's faults go to `found`, and what has them is left out."""
     with _opened(source) as (data, path):

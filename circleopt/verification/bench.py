@@ -95,7 +95,7 @@ def bench(
         def measure(xnnpack: bool) -> Timing:
             arguments = time_litert, jobs, xnnpack, seconds / _LOADS
             loads = [
-                stage.call(list(models.values()), *arguments, extra_seconds=10 * seconds)
+                stage.call([path for path, _ in jobs], *arguments, extra_seconds=10 * seconds)
                 for _ in range(_LOADS)
             ]
             first, *second = 1000 * np.concatenate(loads, axis=1)

@@ -49,11 +49,11 @@ class Child:
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
             late = time.monotonic() >= deadline
-            cause = f"took over {seconds:g} s" if late else f"crashed with status {status}"
+            cause = f"took over {seconds:.3g} s" if late else f"crashed with status {status}"
             self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+            last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
             self._stop()
-            message = ": ".join([f"the runtime {cause}", *last_words])
+            message = ": ".join([f"the runtime {cause}", *last_line])
             raise RunError(printable(message), timed_out=late) from None
         finally:
             timer.cancel()

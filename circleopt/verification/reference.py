@@ -2,80 +2,272 @@
 
 from __future__ import annotations
 
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from typing import TypedDict, Unpack
 
 from circleopt import files
-from circleopt.errors import ModelError
+from circleopt.errors import CircleOptError, CircleOptWarning, UsageError
 from circleopt.module import Module
-from circleopt.nodes import Quantize, Round
+from circleopt.targets import Target, find_target
+from circleopt.validate.equality import structural_equal
+from circleopt.verification import engines
 from circleopt.verification.child import RunError
-from circleopt.verification.interfaces import UnlikeError, entries, renamings, twin_of
-from circleopt.verification.recording import Recording
+from circleopt.verification.comparison import compare
+from circleopt.verification.engines import Runtime
+from circleopt.verification.interfaces import Twins, UnlikeError, entries, renamings, twin_of
+from circleopt.verification.recording import Recorder, Session, Subject, constant_outputs
 from circleopt.verification.replay import Replay
-from circleopt.verification.samples import Data
-from circleopt.verification.staging import Entry, Model, Source, Stage
+from circleopt.verification.samples import Data, read_arrays
+from circleopt.verification.sensitivity import Sensitivity
+from circleopt.verification.staging import Entry, Model, Source, Stage, time_limit
 from circleopt.verification.verdict import Verdict
 
-_SIMULATED = (
-    "B answers as a literal import of A does, but the ONNX runtime rounds quantized values "
-    "otherwise, and that adds up from layer to layer; judge the errors above yourself"
+_EXTRA_SHARE = 1 / 3  # of the time limit, after which no further kind of input is begun
+_GPU_FACTOR = 3  # compiling a whole network for the GPU can take a minute
+_OVERWRITTEN = (
+    "LiteRT overwrites a tensor of A that is still needed, and so answers wrongly; "
+    "B was compared with what A gives when no tensors share memory"
 )
+_CONSTANT_NOISE = "random operators gave a constant on both sides, as no two runtimes draw alike"
 
 
-def verify(a: Source, b: Source, *, data: Data | None = None) -> Verdict:
+class Options(TypedDict, total=False):
+    """The keywords of `verify`, but for `data`."""
+
+    target: Target | str | None
+    dims: Mapping[str, int] | None
+    fixed_sizes: bool
+    seconds: float | None
+    progress: Callable[[str], object] | None
+
+
+def verify(a: Source, b: Source, *, data: Data | None = None, **options: Unpack[Options]) -> Verdict:
     """Run two models, given as modules or paths, and say whether B answers as A does.
 
-    `data` is an .npz file, or arrays by input name, to use in place of seeded inputs.
+    `data` is an .npz file, or arrays by input name, to use in place of seeded inputs. `dims`
+    gives sizes to named axes. With `fixed_sizes`, static axes are tried at no other size.
+    `target` names a device whose runtime is run too, where it is installed. `seconds` is the time
+    limit, and `progress` is told of each step.
     """
     with Stage() as stage:
-        reference = Reference(stage, a, data)
-        verdict = reference.check(b)
-        if verdict.status == "different" and verdict.outputs and not reference.model.module:
-            with suppress(ModelError):
-                literal = files.load(str(a))
-                if _is_quantized(literal) and Reference(stage, literal, data).check(b).ok:
-                    return verdict._replace(status="unverified", reason=_SIMULATED)
-        return verdict
+        return Reference(stage, a, data, **options).check(b)
 
 
-def _is_quantized(module: Module) -> bool:
-    nodes = (node for graph in module.graphs for node in graph.nodes)
-    return any(isinstance(node, Quantize | Round) for node in nodes)
+class Reference:
+    """Model A with its answers, which are found once for any number of models to check.
 
+    The first of those has a say in the inputs. `quick` keeps to ordinary inputs on one runtime.
+    """
 
-class Reference(Recording):
-    """Model A with its answers, which are found once for any number of models to check."""
-
-    def __init__(self, stage: Stage, source: Source, data: Data | None = None) -> None:
-        super().__init__(stage, source, data)
-        self._source, self._module = source, self.model.module
+    def __init__(
+        self,
+        stage: Stage,
+        source: Source,
+        data: Data | None = None,
+        *,
+        target: Target | str | None = None,
+        dims: Mapping[str, int] | None = None,
+        fixed_sizes: bool = False,
+        seconds: float | None = None,
+        progress: Callable[[str], object] | None = None,
+        quick: bool = False,
+    ) -> None:
+        if seconds is not None and not seconds > 0:
+            raise UsageError(f"the time limit must be above 0 seconds, not {seconds}")
+        self.stage, self.model = stage, Model(source)
+        self.sessions: list[Session] = []
+        self._target = None if target is None else find_target(target)
+        self._fixed_sizes = fixed_sizes or not getattr(self._target, "resizes", True)
+        self._seconds, self._quick = seconds, quick
+        self._progress = progress or (lambda _: None)
+        arrays = None if data is None else read_arrays(data)
+        self._recorder = Recorder(stage, self.model, arrays, dims or {})
+        self._pending: Iterator[Session] | None = None
+        self._interface: Module | None = self.model.module
         self._entries: list[Entry] = []
+        self._warnings: list[str] = []
+        self._optional = False
+        """Whether the ordinary sessions are all recorded."""
 
-    def check(self, source: Source) -> Verdict:
-        other = Model(source)
-        # An ONNX file is called as the other side is, for that may not be a conversion of ours.
-        module = self._module = self._module or other.module or files.load(str(self._source))
-        other_module = other.module or module
-        self._entries = self._entries or entries(module, other_module)
+    def check(self, source: Source, deadline: float = math.inf) -> Verdict:
+        """`deadline`, by `time.monotonic`, can end it sooner than the time limit does."""
+        start, other = time.monotonic(), Model(source)
+        limit = self.time_limit
+        self.stage.deadline = min(start + limit, deadline)
+        self._soft_deadline = start + limit * _EXTRA_SHARE
         try:
-            twins = {entry.signature: twin_of(entry, other_module) for entry in self._entries}
-            try:
-                if not self.sessions:
-                    self.record(self._entries, twins)
-            except RunError as error:
-                return Verdict("unverified", f"{_runtime(self.model)} cannot run A: {error}")
-            verdict = Replay(self, other, twins).verdict()
-            if verdict.status == "different" and self.correct_for_sharing():
-                verdict = Replay(self, other, twins).verdict()
-        except RunError as error:
-            return Verdict("unverified", f"{_runtime(other)} cannot run B: {error}")
+            return self._check(other)
         except UnlikeError as error:
             return Verdict("different", str(error))
         finally:
+            self.stage.deadline = None
             self.stage.discard(other)
-        warnings = (*renamings(module, other_module), *self.warnings, *verdict.warnings)
-        return verdict._replace(warnings=warnings)
+            if self.sessions:
+                self._sensitivity.discard()
 
+    @property
+    def time_limit(self) -> float:
+        factor = _GPU_FACTOR if self._target_runtime == engines.GPU else 1
+        return self._seconds or factor * time_limit(self.model.size)
 
-def _runtime(model: Model) -> str:
-    return "LiteRT" if model.module else "the ONNX runtime"
+    def keep_only_last_session(self) -> None:
+        """From now on check only with the calls that the last check ended on."""
+        self.sessions, self._pending = self.sessions[-1:], iter(())
+
+    @property
+    def _target_runtime(self) -> Runtime | None:
+        return self._target and engines.OF_TARGET.get(self._target.name)
+
+    def _check(self, other: Model) -> Verdict:
+        for model in (self.model, other):
+            model.runtime.require()
+        if any("RandomNormal" in x for m in (self.model, other) for x in m.onnx_operators):
+            self.model.draws = other.draws = False
+        # An ONNX file is called as the other side is, for that may not be a conversion of ours.
+        module = self._interface = self._interface or other.module or files.load(str(self.model.path))
+        other_module = other.module or module
+        self._entries = self._entries or entries(module, other_module)
+        twins = {entry.signature: twin_of(entry, other_module) for entry in self._entries}
+        if self._pending is None:
+            self._pending = self._plan(other, twins)
+        verdict = self._replay(other, twins)
+        if verdict.status == "different" and self._corrected_for_sharing():
+            verdict = self._replay(other, twins)
+        elif not self.sessions and self._moved_to_target(other):
+            self._pending = self._plan(other, twins)
+            verdict = self._replay(other, twins)
+        notes = [*renamings(module, other_module), *self._warnings, *self._recorder.warnings]
+        verdict = verdict._replace(warnings=(*dict.fromkeys(notes), *verdict.warnings))
+        return self._with_doubts(verdict, other) if verdict.ok else verdict
+
+    def _plan(self, other: Model, twins: Twins) -> Iterator[Session]:
+        graphs = self.model.module or self._imported(other)
+        self._sensitivity = Sensitivity(self.stage, graphs, [self.model, other])
+        subjects = []
+        for entry in self._entries:
+            twin = twins[entry.signature]
+            own = entry if self.model.module else Entry.main(graphs)
+            subjects.append(Subject(entry, twin, [own, twin][: 1 + (twin.graph is not own.graph)]))
+        if not self.model.draws:
+            self._warnings.append(_CONSTANT_NOISE)
+        resizes = self.model.module and other.module and not self._fixed_sizes
+
+        def sessions() -> Iterator[Session]:
+            yield from self._recorder.ordinary(subjects)
+            self._optional = True
+            if not self._quick:
+                yield from self._recorder.resized() if resizes else ()
+                yield from self._recorder.edge_cases()
+
+        return sessions()
+
+    def _imported(self, other: Model) -> Module:
+        """A graph to study in place of the ONNX file: its literal import, or failing that, B."""
+        assert self._interface is not None
+        inputs = self._interface.main.inputs
+        shapes = {n.name: n.type.static_shape for n in inputs if n.type.static_shape is not None}
+        self._progress("verifying: reading A")
+        for given in (None, shapes) if other.module else ():
+            with suppress(CircleOptError, UnlikeError), warnings.catch_warnings():
+                warnings.simplefilter("ignore", CircleOptWarning)
+                module = files.load(str(self.model.path), input_shapes=given)
+                twin_of(Entry.main(module), self._interface)
+                return module
+        return self._interface
+
+    def _other_runtimes(self, other: Model) -> list[Runtime]:
+        if self._quick or other.runtime != engines.BUILTIN:
+            return []
+        runtime, name = self._target_runtime, self._target and self._target.name
+        if name and not (runtime and runtime.installed):
+            cause = f"{runtime.package} is not installed" if runtime else "it has no runtime here"
+            self._warnings.append(f"nothing ran on target {name}: {cause}")
+            runtime = None
+        return list(dict.fromkeys([engines.XNNPACK, runtime or engines.XNNPACK]))
+
+    def _replay(self, other: Model, twins: Twins) -> Verdict:
+        replay = Replay(self.stage, self.model, other, twins, self._sensitivity, self._progress)
+        runtimes, session = self._other_runtimes(other), None
+        try:
+            for session in self._all_sessions():
+                replay.play(session, runtimes)
+                if replay.failure:
+                    break
+                session = None
+                if replay.proven == twins.keys() and time.monotonic() > self._soft_deadline:
+                    replay.warnings.append(self._cut_short())
+                    break
+        except RunError as error:
+            if session is None and error.timed_out and replay.proven == twins.keys():
+                replay.warnings.append(self._cut_short())
+            elif session is None:
+                self._pending = None if not self.sessions else self._pending
+                replay.failure = "unverified", f"{self.model.runtime.title} cannot run A: {error}"
+            else:
+                advice = "give more with --seconds, or smaller inputs with --dim or --data"
+                late = f"the limit of {self.time_limit:g} s ran out on {session.title}; {advice}"
+                replay.failure = "unverified", late
+        return replay.verdict()
+
+    def _cut_short(self) -> str:
+        left = "kinds of input" if self._optional else "sizes and kinds of input"
+        return f"to end within {self.time_limit:g} s, further {left} were left out; see --seconds"
+
+    def _all_sessions(self) -> Iterator[Session]:
+        assert self._pending is not None
+        yield from list(self.sessions)
+        self._progress(f"verifying: running A on {self.model.runtime.title}")
+        for session in self._pending:
+            self.sessions.append(session)
+            yield session
+
+    def _moved_to_target(self, other: Model) -> bool:
+        """Compare on the target's runtime alone, for models with operators that only it has."""
+        runtime = self._target_runtime
+        if not (runtime and runtime.installed and self.model.module and other.module):
+            return False
+        if runtime.package == engines.BUILTIN.package:
+            return False
+        self.model.runtime = other.runtime = runtime
+        self._fixed_sizes = True
+        return True
+
+    def _corrected_for_sharing(self) -> bool:
+        """Ask A again with no tensor sharing memory, and say whether its answers change.
+
+        LiteRT can overwrite, through a Reshape, a tensor that is still to be read.
+        """
+        if self.model.runtime != engines.BUILTIN:
+            return False
+        with suppress(RunError):
+            last = self.sessions[-1]
+            answers = self.stage.run(self.model, [step.call for step in last], engines.UNSHARED)
+            pairs = zip((step.outputs for step in last), answers, strict=True)
+            if any(compare(*both).fault for pair in pairs for both in zip(*pair, strict=True)):
+                self.model.runtime = engines.UNSHARED
+                for session in self.sessions:
+                    outputs = self.stage.run(self.model, [step.call for step in session])
+                    session[:] = [s._replace(outputs=y) for s, y in zip(session, outputs, strict=True)]
+                self._warnings.append(_OVERWRITTEN)
+                return True
+        return False
+
+    def _with_doubts(self, verdict: Verdict, other: Model) -> Verdict:
+        """Say where agreement proves little. If it proves nothing at all, that is no pass."""
+        constant, unreached = constant_outputs(self.sessions), self._recorder.unreached
+        doubts = [
+            f"output {check.label!r} is {constant[check[:2]]}, so it proves little"
+            for check in verdict.outputs
+            if check[:2] in constant
+        ]
+        blind = len(doubts) == len(verdict.outputs) and unreached
+        a, b = self.model.module, other.module
+        if blind and not (a and b and structural_equal(a, b)):
+            reason = f"the answers never change, and {unreached[0]}; give real inputs with --data"
+            return verdict._replace(status="unverified", reason=reason)
+        advice = (f"{doubt}; give real inputs with --data" for doubt in (*doubts, *unreached))
+        return verdict._replace(warnings=(*verdict.warnings, *advice))

@@ -1,96 +1,150 @@
-"""Making model A's calls on model B, and judging the answers."""
+"""Making model A's calls on model B, on each runtime, and keeping the score."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from circleopt.types.dtype import Array
-from circleopt.verification import noise
+from circleopt.verification import engines, noise
 from circleopt.verification.child import RunError
-from circleopt.verification.comparison import Difference, compare, rounding_steps
+from circleopt.verification.comparison import Difference
+from circleopt.verification.edge_cases import Kind
+from circleopt.verification.engines import Runtime
 from circleopt.verification.interfaces import Twins, UnlikeError
-from circleopt.verification.recording import Recording, Step
-from circleopt.verification.staging import Entry, Model
-from circleopt.verification.verdict import OutputCheck, Verdict
+from circleopt.verification.recording import Session
+from circleopt.verification.sensitivity import Sensitivity
+from circleopt.verification.staging import Model, Stage
+from circleopt.verification.verdict import CANNOT_RUN_B, OutputCheck, Status, Verdict
 
 
 class Replay:
-    def __init__(self, recording: Recording, other: Model, twins: Twins) -> None:
-        self._recording, self._other, self._twins = recording, other, twins
-        simulated = not (recording.model.module and other.module)
-        graphs = {step.entry.graph for session in recording.sessions for step in session}
-        self._rounding = {graph: rounding_steps(graph, simulated) for graph in graphs}
-        self._noisy_calls = 0
+    def __init__(
+        self,
+        stage: Stage,
+        a: Model,
+        b: Model,
+        twins: Twins,
+        sensitivity: Sensitivity,
+        progress: Callable[[str], object],
+    ) -> None:
+        self._stage, self._a, self._b, self._twins = stage, a, b, twins
+        self._sensitivity, self._progress = sensitivity, progress
+        self._worst: dict[tuple[str | None, int, str], Difference] = {}
+        self._ran = dict.fromkeys([b.runtime], False)
+        self._refusals: dict[Runtime, str] = {}
+        self._set_aside = self._calls = 0
+        self.proven: set[str | None] = set()
+        """The signatures for which an ordinary call has passed."""
+        self.warnings: list[str] = []
+        self.failure: tuple[Status, str | None] | None = None
+
+    def play(self, session: Session, others: Sequence[Runtime]) -> None:
+        """Compare on B's own runtime, and then on the `others`, until something fails."""
+        for runtime in (None, *others):
+            if self.failure is None and (runtime is None or _suits(runtime, session, self._ran)):
+                self._progress(f"verifying on {(runtime or self._b.runtime).title}: {session.title}")
+                if (answers := self._answers(session, runtime)) is None and runtime is None:
+                    return
+                if answers is not None:
+                    self._score(session, answers, runtime)
+
+    def _answers(self, session: Session, runtime: Runtime | None) -> list[list[Array]] | None:
+        if runtime and runtime not in session.elsewhere:
+            session.elsewhere[runtime] = None
+            with suppress(RunError):
+                if self._a.module:
+                    calls = [step.call for step in session]
+                    session.elsewhere[runtime] = self._stage.run(self._a, calls, runtime)
+        calls = [self._twins[step.entry.signature].call(step.inputs) for step in session]
+        try:
+            answers = self._stage.run(self._b, calls, runtime)
+        except RunError as error:
+            if error.timed_out:
+                raise
+            self._refused(session, runtime, error)
+            return None
+        self._ran[runtime or self._b.runtime] = True
+        if (ours := len(session[0].outputs)) != (theirs := len(answers[0])):
+            raise UnlikeError(f"A gives {ours} outputs, B {theirs}")
+        return answers
+
+    def _refused(self, session: Session, runtime: Runtime | None, error: RunError) -> None:
+        title = (runtime or self._b.runtime).title
+        if session.resized and not (session.resized == "batch" and _follows_batch(session)):
+            return  # B may fix a size on purpose, as long as it says so
+        if runtime and session.elsewhere[runtime] is None:
+            self._refusals.setdefault(runtime, str(error))
+        elif not runtime and not self._ran[self._b.runtime]:
+            self.failure = "unverified", f"{title} {CANNOT_RUN_B}: {error}"
+        elif session.kind is not Kind.ORDINARY and not (self._a.module and self._b.module):
+            self.warnings.append(f"{title} cannot run B on {session.title}: {error}")
+        else:
+            self.failure = "different", f"{title} runs A on {session.title}, but not B: {error}"
+
+    def _score(self, session: Session, answers: list[list[Array]], runtime: Runtime | None) -> None:
+        ordinary = session.kind is Kind.ORDINARY and runtime is None
+        found = self._sensitivity.differences(session, answers, runtime)
+        for step, differences in zip(session, found, strict=False):
+            if differences is None:
+                self._set_aside += ordinary
+                continue
+            self._calls += runtime is None
+            if ordinary and not session.resized:
+                self.proven.add(step.entry.signature)
+            for index, difference in enumerate(differences):
+                if difference.fault:
+                    self.failure = "different", None
+                    difference = difference._replace(fault=_placed(difference, session, runtime))
+                elif not ordinary:
+                    continue
+                key = step.entry.signature, index, step.entry.outputs[index][0]
+                known = self._worst.get(key, difference)
+                self._worst[key] = max(known, difference, key=lambda each: each.severity)
 
     def verdict(self) -> Verdict:
-        sessions = [list(self._evidence(session)) for session in self._recording.sessions]
-        calls = [call for session in sessions for call in session]
-        worst: dict[tuple[str | None, int, str], Difference] = {}
-        for entry, differences in calls:
-            for index, ((name, _), found) in enumerate(
-                zip(entry.outputs, differences, strict=True)
-            ):
-                key = entry.signature, index, name
-                worst[key] = max(worst.get(key, found), found, key=lambda each: each.severity)
-        checks = tuple(OutputCheck(*key, *found) for key, found in worst.items())
-        differs = any(check.fault for check in checks)
-        if not differs and not all(sessions):
-            return Verdict("unverified", noise.NO_EVIDENCE)
-        warnings = (noise.warning(self._noisy_calls),) if self._noisy_calls else ()
-        return Verdict("different" if differs else "same", None, checks, len(calls), warnings)
+        status, reason = self.failure or ("same", None)
+        if self.failure is None and self.proven != self._twins.keys():
+            status, reason = "unverified", noise.NO_EVIDENCE
+        warnings = list(self.warnings)
+        if self._set_aside:
+            calls = "1 call was" if self._set_aside == 1 else f"{self._set_aside} calls were"
+            warnings.append(f"{calls} set aside: there rounding alone moves A's answers too far")
+        for runtime, refusal in self._refusals.items():
+            if runtime not in self._ran:
+                who = "runs neither model" if self._a.module else "does not run B"
+                warnings.append(f"{runtime.title} {who}: {refusal}")
+        if failure := self._sensitivity.failure:
+            warnings.append(f"tolerances were fixed, as A does not run with noise: {failure}")
+        checks = tuple(OutputCheck(*key, *found) for key, found in self._worst.items())
+        ran = tuple(runtime.title for runtime, ran in self._ran.items() if ran)
+        return Verdict(status, reason, checks, self._calls, tuple(warnings), ran)
 
-    def _evidence(self, session: list[Step]) -> Iterator[tuple[Entry, list[Difference]]]:
-        """How B differs in each call that can tell, or in a tamer one that takes its place."""
-        stateful = any(step.entry.graph.has_effects for step in session)
-        for index, actual in enumerate(self._answers(session)):
-            steps = session[0 if stateful else index : index + 1]
-            found = self._differences(steps, actual)
-            self._noisy_calls += found is None
-            for _ in range(noise.HALVINGS if self._recording.own_data is None else 0):
-                if found is None:
-                    tamer = [step._replace(inputs=noise.halved(step.inputs)) for step in steps]
-                    steps = self._recording.answered(tamer)
-                    found = self._differences(steps, self._answers(steps)[-1])
-            if found is not None:
-                yield steps[-1].entry, found
 
-    def _answers(self, steps: Sequence[Step]) -> list[list[Array]]:
-        calls = [self._twins[step.entry.signature].call(step.inputs) for step in steps]
-        return self._recording.stage.run(self._other, calls)
+def _suits(runtime: Runtime, session: Session, ran: dict[Runtime, bool]) -> bool:
+    if runtime == engines.XNNPACK:
+        return session.kind is not Kind.NON_FINITE  # its clamps turn NaN into a number
+    if session.resized or any(step.entry.signature is not None for step in session):
+        return False
+    if runtime == engines.GPU:  # compiling for it is slow, and float16 has a small range
+        return session.kind is Kind.ORDINARY and runtime not in ran
+    return session.kind is Kind.ORDINARY or (session.kind is Kind.EDGE and runtime in ran)
 
-    def _differences(self, steps: list[Step], actual: list[Array]) -> list[Difference] | None:
-        """Of the outputs of the last of these calls; None if A's own noise accounts for them."""
-        entry, _, expected = steps[-1]
-        if len(expected) != len(actual):
-            raise UnlikeError(f"A gives {len(expected)} outputs, B {len(actual)}")
-        rounding = self._rounding[entry.graph]
-        found = [
-            compare(expected[index], actual[index], rounding.get(node, 0))
-            for index, (_, node) in enumerate(entry.outputs)
-        ]
-        failed = [index for index, difference in enumerate(found) if difference.fault]
-        if not failed or not (probes := self._probes(steps)):
-            return found
-        excused = (
-            noise.explains(
-                expected[i], actual[i], [probe[i] for probe in probes], found[i].tolerance
-            )
-            for i in failed
-        )
-        return None if all(excused) else found
 
-    def _probes(self, steps: list[Step]) -> list[list[Array]]:
-        """What A answers to the last of these calls when the inputs are off by a rounding error."""
-        if not any(noise.is_rounded(array) for step in steps for array in step.inputs):
-            return []
-        random = np.random.default_rng(0)
-        sessions = (
-            [step._replace(inputs=noise.nudged(step.inputs, random)) for step in steps]
-            for _ in range(noise.PROBES)
-        )
-        try:
-            return [self._recording.answered(session)[-1].outputs for session in sessions]
-        except RunError:
-            return []
+def _follows_batch(session: Session) -> bool:
+    """Whether A answers for each item of the larger batch, so that the batch was resizable."""
+    entry, inputs, outputs = session[0]
+    batches = {
+        x.shape[0]
+        for x, (_, node) in zip(inputs, entry.inputs, strict=True)
+        if x.ndim and x.shape[:1] != (node.type.shape or ())[:1]
+    }
+    return any(y.ndim and y.shape[0] in batches for y in outputs)
+
+
+def _placed(difference: Difference, session: Session, runtime: Runtime | None) -> str:
+    """A fault, with where it showed if that is not obvious."""
+    places = [f"on {runtime.title}"] if runtime else []
+    if session.resized or session.kind is not Kind.ORDINARY:
+        places.append(f"with {session.title}")
+    return f"{difference.fault} ({', '.join(places)})" if places else str(difference.fault)

@@ -1,26 +1,30 @@
-"""Getting a model ready for the child process, which is only ever told a path."""
+"""Getting a model ready for a child process, which is only ever told a path."""
 
 from __future__ import annotations
 
 import os
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from circleopt import files
 from circleopt import nodes as op
 from circleopt.errors import ModelError
 from circleopt.graph import Graph
-from circleopt.module import Module, Signature
-from circleopt.nodes import Const, Input, Node, Output
+from circleopt.module import Format, Module, Signature
+from circleopt.nodes import Const, Input, Output
 from circleopt.types.blob import map_file
 from circleopt.types.dtype import Array
 from circleopt.types.limits import MAX_RUN_TENSOR_BYTES
 from circleopt.verification import engines
 from circleopt.verification.child import Child, RunError
-from circleopt.verification.engines import Call
+from circleopt.verification.engines import Call, Runtime
 
 Source: TypeAlias = Module | files.Path
+Random: TypeAlias = op.RandomUniform | op.RandomStandardNormal | op.Multinomial
 Result = TypeVar("Result")
 
 BASE_SECONDS = 120
@@ -56,80 +60,139 @@ class Entry(NamedTuple):
 
 
 class Model:
-    """A module, and the file that a runtime is given for it. An ONNX file has no module."""
+    """A module, and the files that runtimes are given for it. An ONNX file has no module."""
 
     def __init__(self, source: Source) -> None:
+        self.source = source
         self.module: Module | None = None
         self.path: str | None = None
-        self.unshared = False
-        """Whether to give each tensor memory of its own, which a large model may not have."""
+        """The user's own file, if runtimes can be given that."""
+        self.runtime = engines.BUILTIN
+        self.onnx_operators: set[str] = set()
+        self.onnx_in_float16 = False
+        self.draws = True
+        """Whether random operators draw numbers, or give a constant as they do in ONNX files."""
         if isinstance(source, Module):
             source.gather_graphs()
             self.module = source
-            return
-        if (format := files.format_of(source)) == "onnx":
-            from circleopt.formats.onnx.model import parse
-
-            with files.blaming(source):
-                parse(map_file(source))  # a broken file is bad input, not a model that won't run
+        elif (format := files.format_of(source)) == "onnx":
+            self._survey_onnx(source)
+            self.path, self.runtime = os.path.abspath(source), engines.ONNX
         else:
             self.module = files.load(source)
-        # A file's own bytes, so that a fault of our reader or writer cannot hide on both sides.
-        if self.module is None or (format == "tflite" and not _unseeded(self.module)):
-            self.path = os.path.abspath(source)
+            # A file's own bytes, so that a fault of our reader or writer cannot hide on both sides.
+            if format == "tflite" and not _random_operators(self.module):
+                self.path = os.path.abspath(source)
+
+    def _survey_onnx(self, path: files.Path) -> None:
+        from onnx import TensorProto
+
+        from circleopt.formats.onnx.model import parse
+        from circleopt.formats.onnx.order import all_nodes
+
+        with files.blaming(path):
+            graph = parse(map_file(path)).graph  # a broken file is bad input
+        nodes = list(all_nodes(graph.node))
+        self.onnx_operators = {node.op_type for node in nodes}
+        self.onnx_in_float16 = TensorProto.FLOAT16 in {
+            *(port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)),
+            *(each.i for node in nodes for each in node.attribute if each.name == "to"),
+        }
+
+    @cached_property
+    def size(self) -> int:
+        if isinstance(self.source, Module):
+            nodes = (node for graph in self.source.graphs for node in graph.nodes)
+            return sum(node.data.size for node in nodes if isinstance(node, Const))
+        return files.stored_size(self.source)
 
 
 class Stage:
-    """A child process, and a folder for the files that it runs."""
+    """Child processes, and a folder for the files that they run."""
 
     def __init__(self) -> None:
-        self._child = Child()
+        self.deadline: float | None = None
+        """When a run is cut short, by `time.monotonic`. Without one, each run has its own."""
+        self._children: defaultdict[str, Child] = defaultdict(Child)
         self._folder = tempfile.TemporaryDirectory(prefix="circleopt-")
+        self._written: dict[Model, dict[tuple[Format, bool], str]] = {}
 
-    def path(self, model: Model) -> str:
-        if model.path is None:
-            assert model.module is not None
+    def path(self, model: Model, runtime: Runtime = engines.BUILTIN) -> str:
+        # onert goes by a file's extension, and the GPU's buffers by a signature's order.
+        if model.path and runtime not in (engines.ONERT, engines.GPU):
+            return model.path
+        assert model.module is not None
+        format = model.module.format if runtime == engines.ONERT else "tflite"
+        unsigned, written = runtime == engines.GPU, self._written.setdefault(model, {})
+        if (format, unsigned) not in written:
+            _require_room(model.module.graphs)
+            module = _repeatable(model.module, model.draws)
+            if unsigned:
+                module = module.copy()
+                module.signatures.clear()
             try:
-                pieces = files.serialize(_seeded(model.module), "tflite")
-                handle, path = tempfile.mkstemp(".tflite", dir=self._folder.name)
+                pieces = files.serialize(module, format)
+                handle, path = tempfile.mkstemp(f".{format}", dir=self._folder.name)
                 with files.blaming(self._folder.name), open(handle, "wb") as file:
                     file.writelines(pieces)
             except ModelError as error:
                 raise RunError(f"it has no TFLite form: {error}") from None
-            model.path = path
-        return model.path
+            written[format, unsigned] = path
+        return written[format, unsigned]
 
     def discard(self, model: Model) -> None:
-        """Remove the file that was written for a model, if one was."""
-        if model.path and os.path.dirname(model.path) == self._folder.name:
-            os.unlink(model.path)
-            model.path = None
+        """Remove the files that were written for a model."""
+        for path in self._written.pop(model, {}).values():
+            os.unlink(path)
 
-    def run(self, model: Model, calls: Sequence[Call]) -> list[list[Array]]:
-        if model.module is None:
-            return self.call([model], engines.run_onnx, self.path(model), calls)
-        return self.call([model], engines.run_litert, self.path(model), calls, model.unshared)
+    def run(
+        self, model: Model, calls: Sequence[Call], runtime: Runtime | None = None
+    ) -> list[list[Array]]:
+        return self._drive(engines.run, model, calls, runtime or model.runtime)
+
+    def attempt(self, model: Model, calls: Sequence[Call]) -> list[list[Array] | str]:
+        """As `run`, but a call that fails gives the runtime's message."""
+        return self._drive(engines.attempt, model, calls, model.runtime)
+
+    def _drive(
+        self, function: Callable[..., Result], model: Model, calls: Sequence[Call], runtime: Runtime
+    ) -> Result:
+        if model.path and model.module:
+            _require_room(model.module.graphs)
+        path = self.path(model, runtime)
+        return self.call([path], function, runtime, path, calls, runtime=runtime)
 
     def call(
         self,
-        models: Sequence[Model],
+        paths: Sequence[str],
         function: Callable[..., Result],
         *arguments: object,
+        runtime: Runtime = engines.BUILTIN,
         extra_seconds: float = 0,
     ) -> Result:
-        """Call a function in the child, with a time limit that suits the models it runs."""
-        for model in models:
-            _require_room(model.module.graphs if model.module else ())
-        size = sum(os.path.getsize(self.path(model)) for model in models)
-        limit = round(BASE_SECONDS + size / BYTES_PER_SECOND + extra_seconds)
-        return self._child.call(function, *arguments, seconds=limit)
+        """Call a function in a runtime's child, with a time limit that suits the files it runs."""
+        runtime.require()
+        self.require_time()
+        limit = time_limit(sum(map(os.path.getsize, paths))) + extra_seconds
+        limit = limit if self.deadline is None else self.deadline - time.monotonic()
+        # Runtimes of other makers get a process each, so that they cannot harm one another.
+        return self._children[runtime.package].call(function, *arguments, seconds=limit)
+
+    def require_time(self) -> None:
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            raise RunError("no time was left", timed_out=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._child.__exit__()
+        for child in self._children.values():
+            child.__exit__()
         self._folder.cleanup()
+
+
+def time_limit(model_bytes: int) -> int:
+    return round(BASE_SECONDS + model_bytes / BYTES_PER_SECOND)
 
 
 def _require_room(graphs: Sequence[Graph]) -> None:
@@ -140,22 +203,24 @@ def _require_room(graphs: Sequence[Graph]) -> None:
             raise RunError(f"a tensor of {node.type} is past the limit of {limit} for running")
 
 
-def _unseeded(module: Module) -> list[Node]:
+def _random_operators(module: Module) -> list[Random]:
     return [
         node
         for graph in module.graphs
         for node in graph.nodes
-        if isinstance(node, op.RandomUniform | op.RandomStandardNormal | op.Multinomial)
-        and node.seed == node.seed2 == 0
+        if isinstance(node, Random)
     ]
 
 
-def _seeded(module: Module) -> Module:
-    """The module with seeds for the random operators that would draw their own on each run."""
-    if not _unseeded(module):
+def _repeatable(module: Module, draws: bool) -> Module:
+    """The module with a seed, or a constant, for random operators that would vary from run to run."""
+    if all(draws and (node.seed or node.seed2) for node in _random_operators(module)):
         return module
     module = module.copy()  # which also lists the nodes in execution order
-    for seed, node in enumerate(_unseeded(module), 1):
+    for seed, node in enumerate(_random_operators(module), 1):
         assert node.graph is not None
-        node.graph.replace(node, node.with_fields(seed=seed, type=node.type))
+        if not draws and isinstance(node, op.RandomStandardNormal):
+            node.graph.replace(node, op.Fill(node.shape, Const(engines.STAND_IN), type=node.type))
+        elif node.seed == node.seed2 == 0:
+            node.graph.replace(node, node.with_fields(seed=seed, type=node.type))
     return module

@@ -8,6 +8,8 @@ from circleopt.errors import CircleOptError, printable
 
 Status: TypeAlias = Literal["same", "different", "unverified"]
 
+CANNOT_RUN_B = "cannot run B"
+
 _HEADLINES = {
     "same": "the answers are the same",
     "different": "the models differ",
@@ -16,7 +18,7 @@ _HEADLINES = {
 
 
 class OutputCheck(NamedTuple):
-    """One output, in the call where it fared worst."""
+    """One output, in the call that failed, or else in the ordinary call with the largest error."""
 
     signature: str | None
     position: int
@@ -44,17 +46,25 @@ class Verdict(NamedTuple):
     outputs: tuple[OutputCheck, ...] = ()
     calls: int = 0
     warnings: tuple[str, ...] = ()
+    runtimes: tuple[str, ...] = ()
+    """Those on which B ran."""
 
     @property
     def ok(self) -> bool:
         return self.status == "same"
+
+    @property
+    def blames_b(self) -> bool:
+        """Whether B answers otherwise or does not run, as opposed to there being no telling."""
+        return self.status == "different" or CANNOT_RUN_B in (self.reason or "")
 
     def __bool__(self) -> bool:
         return self.ok
 
     def as_json(self) -> dict[str, Any]:
         outputs = [{**check._asdict(), "ok": not check.fault} for check in self.outputs]
-        return {"ok": self.ok, **self._asdict(), "outputs": outputs, "warnings": [*self.warnings]}
+        lists = {"outputs": outputs, "warnings": [*self.warnings], "runtimes": [*self.runtimes]}
+        return {"ok": self.ok, **self._asdict(), **lists}
 
     def __str__(self) -> str:
         width = min(max((len(check.label) for check in self.outputs), default=0), 40)
@@ -62,7 +72,8 @@ class Verdict(NamedTuple):
             f"{'FAIL' if check.fault else 'ok':<4}  {check.label:<{width}}  {check}"
             for check in self.outputs
         ]
-        calls = f" ({self.calls} call{'s' * (self.calls != 1)})"
+        where = f", on {' and '.join(self.runtimes)}" if self.runtimes else ""
+        calls = f" ({self.calls} call{'s' * (self.calls != 1)}{where})"
         ending = f": {self.reason}" if self.reason else calls
         return "\n".join([*lines, _HEADLINES[self.status] + ending])
 

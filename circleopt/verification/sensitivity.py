@@ -1,0 +1,160 @@
+"""Judging B's answers by how far rounding moves A's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from circleopt.module import Module
+from circleopt.types.dtype import Array
+from circleopt.verification.child import RunError
+from circleopt.verification.comparison import (
+    RELATIVE_TOLERANCE,
+    Allowance,
+    Difference,
+    Spread,
+    is_far,
+    judge,
+    rounding_steps,
+)
+from circleopt.verification.edge_cases import Kind
+from circleopt.verification.engines import Runtime
+from circleopt.verification.noise import FLOAT16_NOISE, NoisyModel, Precision
+from circleopt.verification.recording import Session
+from circleopt.verification.staging import Model, Stage
+
+_MOST_RUNS = 16  # a value near a step moves in half of the runs, so is missed once in 30,000
+_SHARED_RUNS = 4  # after these, one call at a time: the first that still fails settles it
+_QUANTIZING = ("Quant", "QLinear", "Integer", "NBits")  # in the names of ONNX's operators
+
+
+class Sensitivity:
+    """`module` is A, or a literal import of A if that is an ONNX file."""
+
+    def __init__(self, stage: Stage, module: Module, models: Sequence[Model]) -> None:
+        self._stage, self._module = stage, module
+        self._noisy: dict[Precision, NoisyModel] = {}
+        self._steps: dict[str | None, list[float]] = {}
+        self._draws = all(model.draws for model in models)
+        self._across = any(model.module is None for model in models)
+        self._float16 = any(model.onnx_in_float16 for model in models)
+        operators = {name for model in models for name in model.onnx_operators}
+        self._onnx_quantizes = any(part in name for name in operators for part in _QUANTIZING)
+        self.failure: str | None = None
+        """Why the noisy copy does not run, if so. Fixed tolerances then stand in."""
+
+    @cached_property
+    def _quantized(self) -> bool:
+        types = (node.type for graph in self._module.graphs for node in graph.nodes)
+        return self._onnx_quantizes or any(t.quantization and t.dtype.is_integer for t in types)
+
+    def differences(
+        self, session: Session, answers: list[list[Array]], runtime: Runtime | None
+    ) -> list[list[Difference] | None]:
+        """How each output differs in each call, up to the first call that fails.
+
+        A call is None if noise swamps it. `runtime` is None for the one that A was recorded on.
+        """
+        precision = Precision(steps=self._quantized and (self._across or runtime is not None))
+        if self._float16:
+            precision = precision._replace(noise=FLOAT16_NOISE)
+
+        def judged(call: int) -> list[Difference] | None:
+            return self._judged(session, call, answers[call], runtime, precision)
+
+        found = [judged(call) for call in range(len(session))]
+        while failing := [call for call, each in enumerate(found) if _fails(each)]:
+            spreads = session.spreads.get((precision, failing[0]))
+            runs = spreads[0].runs if spreads else 0
+            if runs >= _MOST_RUNS or self.failure:
+                return found[: failing[0] + 1]
+            chosen = failing if runs < _SHARED_RUNS else failing[:1]
+            self._run_noisy(session, chosen, precision, runs)
+            for call in failing if self.failure else chosen:
+                found[call] = judged(call)
+        return found
+
+    def _run_noisy(
+        self, session: Session, calls: Sequence[int], precision: Precision, seed: int
+    ) -> None:
+        if session.stateful:
+            calls = range(max(calls) + 1)
+        try:
+            if precision not in self._noisy:
+                noisy = NoisyModel(self._stage, self._module, precision, self._draws)
+                self._noisy[precision] = noisy
+            answers = self._noisy[precision].run([session[call].call for call in calls], seed)
+        except RunError as error:
+            if error.timed_out:
+                raise
+            self.failure = str(error)
+            return
+        for call, outputs in zip(calls, answers, strict=True):
+            if spreads := session.spreads.get((precision, call)):
+                for spread, array in zip(spreads, outputs, strict=True):
+                    spread.add(array)
+            else:
+                session.spreads[precision, call] = list(map(Spread, outputs))
+
+    def _judged(
+        self,
+        session: Session,
+        call: int,
+        answer: list[Array],
+        runtime: Runtime | None,
+        precision: Precision,
+    ) -> list[Difference] | None:
+        recorded = session[call].outputs
+        there = session.elsewhere.get(runtime) if runtime else None
+        spreads = session.spreads.get((precision, call))
+        far = 0.25 if precision.steps else 0.05 if self._float16 else 1e-3
+        found, swamped = [], False
+        for index, actual in enumerate(answer):
+            expected = there[call][index] if there else recorded[index]
+            if expected.dtype == actual.dtype and np.array_equal(expected, actual):
+                found.append(Difference(0.0, 0))
+                continue
+            spread = spreads[index] if spreads else None
+            peers = [s[index] for (p, _), s in session.spreads.items() if p == precision]
+            unknown = self.failure is not None
+            allowance = Allowance(
+                typical=session.typical[index] if session.typical else None,
+                spread=spread,
+                peers=peers if self._quantized else (),
+                step=self._step(session, call, index) if precision.steps or unknown else 0,
+                share=(runtime.tolerance if runtime else 0)
+                or RELATIVE_TOLERANCE * (unknown and expected.dtype.kind == "f"),
+                elsewhere=recorded[index] if there else None,
+                overflows=self._may_overflow(session, runtime),
+            )
+            difference = judge(expected, actual, allowance)
+            if spread and spread.reshapes and difference.fault:
+                difference, swamped = Difference(None, 0), True
+            elif spread and not difference.fault:
+                swamped |= is_far(expected, actual, far)
+            found.append(difference)
+        return None if swamped and not _fails(found) else found
+
+    def _may_overflow(self, session: Session, runtime: Runtime | None) -> bool:
+        """Runtimes turn infinity and NaN into each other, and into the largest number."""
+        if session.kind in (Kind.EXTREME, Kind.NON_FINITE) or runtime is not None:
+            return True
+        return self._across and session.kind is not Kind.ORDINARY
+
+    def _step(self, session: Session, call: int, index: int) -> float:
+        entry = session[call].entry
+        if entry.signature not in self._steps:
+            steps = rounding_steps(entry.graph, simulated=self._quantized)
+            self._steps[entry.signature] = [steps.get(node, 0) for _, node in entry.outputs]
+        return self._steps[entry.signature][index]
+
+    def discard(self) -> None:
+        for noisy in self._noisy.values():
+            self._stage.discard(noisy.model)
+        self._noisy.clear()
+
+
+def _fails(differences: list[Difference] | None) -> bool:
+    return any(each.fault for each in differences or ())
