@@ -11,6 +11,8 @@ import click
 if TYPE_CHECKING:
     from circleopt.module import Module
 
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Edits(NamedTuple):
     """What was asked for. Every name and shape is meant as it is in the model that was read."""
@@ -42,7 +44,7 @@ def _sizes(text: str) -> list[int | str | None]:
 
 def _mapping(
     flag: str, name: str, metavar: str, help: str, read: Callable[[str], Any] = str
-) -> Any:
+) -> _Decorator:
     def pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, Any]:
         found: dict[str, str] = {}
         for key, equals, value in (text.rpartition("=") for text in texts):
@@ -59,7 +61,7 @@ def _tensors(flag: str, name: str, help: str) -> Any:
     return click.option(flag, name, metavar="NAME", multiple=True, help=help)
 
 
-def dim_option(help: str) -> Any:
+def dim_option(help: str) -> _Decorator:
     return _mapping("--dim", "dims", "AXIS=4", help, _number)
 
 

@@ -51,7 +51,10 @@ def first_breaking_change(
 
     def after(limit: int | None) -> tuple[Module, _Counter]:
         module, counter = original.copy(), _Counter(limit)
-        with suppress(_LimitReached), warnings.catch_warnings(action="ignore", category=CircleOptWarning):
+        with (
+            suppress(_LimitReached),
+            warnings.catch_warnings(action="ignore", category=CircleOptWarning),
+        ):
             optimize(module, [counter])
         return module, counter
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from circleopt import nodes as op
@@ -120,7 +119,9 @@ def _allowed(expected: Array, allowance: Allowance) -> tuple[Array, float]:
         sizes = np.nan_to_num(np.abs(_widened(expected)).reshape(-1), posinf=0)
         allowed += share * sizes.max(initial=0)
         if not dtype.is_integer:
-            relative = max(RELATIVE_TOLERANCE, 2 * float(ml_dtypes.finfo(expected.dtype).eps))
+            relative = max(
+                RELATIVE_TOLERANCE, 2 * float(np.spacing(abs(np.ones((), expected.dtype))))
+            )
             allowed += relative * sizes + _SMALLEST_NORMAL
             if typical is not None and typical.shape == expected.shape:
                 allowed += _CANCELLED * typical.reshape(-1)

@@ -76,7 +76,7 @@ class EdgeCases:
         count, random = len(self._usages), self._random
         rounds = rounds_for(self._trial.shapes)
         program = [[style] * count for style in styles]
-        program += [[style] * count for style in styles if style is not Style.ZERO] * (rounds // 2)
+        program += [row for row in program if Style.ZERO not in row] * (rounds // 2)
         for index in range(count if count > 1 else 0):
             program += [[s if i == index else Style.NORMAL for i in range(count)] for s in styles]
         chosen = program[: max(min(self._affordable, 48), least)]

@@ -84,7 +84,7 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 
 def _is_index(usage: Usage) -> bool:
-    return any(usage.type.dtype.is_integer or not x.index.clamped for x in usage.lookups)
+    return any(usage.type.dtype.is_integer or not x.row.clamped for x in usage.lookups)
 
 
 def _is_setting(usage: Usage, shape: Shape) -> bool:
@@ -169,7 +169,7 @@ def _quantized(type: Type, shape: Shape, style: Style, random: Generator) -> Arr
         return random.integers(low, high + 1, shape)
     zero, span = (type.quantization.zero_points or (0,))[0], high - low
     if style in (Style.SATURATING, Style.SHIFTED, Style.LARGE):
-        return (low + high) / 2 + _floats(shape, style, random) * span / 8
+        return np.asarray((low + high) / 2 + _floats(shape, style, random) * span / 8)
     unit = 1 if style in (Style.WHOLE, Style.WIDE) else span / 16
     return np.asarray(zero + _floats(shape, _finite(style), random) * unit)
 
@@ -216,7 +216,7 @@ def _indices(usage: Usage, shape: Shape, random: Generator) -> Array:
 
 def _addressing(usage: Usage, lookup: Lookup, rows: Array) -> Array:
     """The input that picks these rows."""
-    scale, offset = (_spread_over(rows.shape, x) for x in lookup.index[:2])
+    scale, offset = (_spread_over(rows.shape, x) for x in lookup.row[:2])
     # A quarter into the row is safe from rounding, and is that row for Round as well as for Floor.
     inside = 0.25 * (usage.type.dtype.is_float and (np.any(scale != 1) or np.any(offset % 1)))
     values = (rows + inside - offset) / np.where(scale == 0, 1, scale)
@@ -293,7 +293,7 @@ def _row_gaps(a: Array, b: Array, axis: int) -> Array:
     """How far each row's change is from the usual one: a pass may have scaled them all."""
     a, b = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (a, b))
     if a.dtype.kind == "O" or not a.size:
-        return 1.0 * (a != b).any(axis=1)
+        return np.asarray((a != b).any(axis=1), np.float64)
     with np.errstate(all="ignore"):
         a, b = a.astype(np.float32), b.astype(np.float32)
         gaps = np.nan_to_num(np.abs(a - b).max(axis=1) / (np.abs(a).max(axis=1) + 1e-30))

@@ -47,7 +47,7 @@ _EXACT = (
 )  # fmt: skip
 _EXACT_ON_WHOLE_NUMBERS = (op.Add, op.Sub, op.Mul, op.Sum, op.Cumsum, op.BatchMatMul, op.Range)
 # Kernels approximate these with an error that does not shrink with the result.
-_APPROXIMATED = (op.Logistic, op.Gelu, op.Elu, op.HardSwish, op.LogSoftmax, op.Sin, op.Cos)
+_APPROXIMATED = (op.Gelu, op.Elu, op.HardSwish, op.LogSoftmax, op.Sin, op.Cos)
 _WEIGHTED = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected, op.BatchMatMul)
 
 
@@ -57,6 +57,8 @@ class Precision(NamedTuple):
     noise: float = FLOAT32_NOISE
     steps: bool = False
     """Whether quantized arithmetic may too, as it does from one runtime to another."""
+    coarse_sigmoid: bool = False
+    """Whether a sigmoid near 0 is only as exact as one near 1, as in onnxruntime."""
 
 
 class NoisyModel:
@@ -130,7 +132,8 @@ class _Noise:
     def _rounded(self, x: Node) -> Node:
         node, noise = x.op if isinstance(x, op.Out) else x, self._precision.noise
         y = self._scaled(x, noise * max(1, math.sqrt(_terms(node)) / 16))
-        if isinstance(node, _APPROXIMATED):
+        coarse = self._precision.coarse_sigmoid and isinstance(node, op.Logistic)
+        if coarse or isinstance(node, _APPROXIMATED):
             error = _same(op.Mul, self._uniform(x), noise / 16)
             if isinstance(node, op.Gelu):
                 error = _same(op.Mul, error, _same(op.Add, op.Abs(node.x, type=error.type), 1.0))

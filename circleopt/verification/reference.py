@@ -45,7 +45,9 @@ class Options(TypedDict, total=False):
     progress: Callable[[str], object] | None
 
 
-def verify(a: Source, b: Source, *, data: Data | None = None, **options: Unpack[Options]) -> Verdict:
+def verify(
+    a: Source, b: Source, *, data: Data | None = None, **options: Unpack[Options]
+) -> Verdict:
     """Run two models, given as modules or paths, and say whether B answers as A does.
 
     `data` is an .npz file, or arrays by input name, to use in place of seeded inputs. `dims`
@@ -120,7 +122,7 @@ class Reference:
 
     @property
     def _target_runtime(self) -> Runtime | None:
-        return self._target and engines.OF_TARGET.get(self._target.name)
+        return engines.OF_TARGET.get(self._target.name) if self._target else None
 
     def _check(self, other: Model) -> Verdict:
         for model in (self.model, other):
@@ -128,7 +130,9 @@ class Reference:
         if any("RandomNormal" in x for m in (self.model, other) for x in m.onnx_operators):
             self.model.draws = other.draws = False
         # An ONNX file is called as the other side is, for that may not be a conversion of ours.
-        module = self._interface = self._interface or other.module or files.load(str(self.model.path))
+        module = self._interface = (
+            self._interface or other.module or files.load(str(self.model.path))
+        )
         other_module = other.module or module
         self._entries = self._entries or entries(module, other_module)
         twins = {entry.signature: twin_of(entry, other_module) for entry in self._entries}
@@ -251,7 +255,9 @@ class Reference:
                 self.model.runtime = engines.UNSHARED
                 for session in self.sessions:
                     outputs = self.stage.run(self.model, [step.call for step in session])
-                    session[:] = [s._replace(outputs=y) for s, y in zip(session, outputs, strict=True)]
+                    session[:] = [
+                        s._replace(outputs=y) for s, y in zip(session, outputs, strict=True)
+                    ]
                 self._warnings.append(_OVERWRITTEN)
                 return True
         return False

@@ -43,7 +43,9 @@ class Replay:
         """Compare on B's own runtime, and then on the `others`, until something fails."""
         for runtime in (None, *others):
             if self.failure is None and (runtime is None or _suits(runtime, session, self._ran)):
-                self._progress(f"verifying on {(runtime or self._b.runtime).title}: {session.title}")
+                self._progress(
+                    f"verifying on {(runtime or self._b.runtime).title}: {session.title}"
+                )
                 if (answers := self._answers(session, runtime)) is None and runtime is None:
                     return
                 if answers is not None:

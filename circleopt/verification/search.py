@@ -96,7 +96,9 @@ class Search:
                 parts = [_goal_scores(node, values) for node in self.decisions]
             goals = [n for n, part in zip(self.decisions, parts, strict=True) for _ in part]
             self._goals = self._goals or goals
-            yield np.nan_to_num(np.concatenate(parts), nan=-np.inf) if goals == self._goals else None
+            yield (
+                np.nan_to_num(np.concatenate(parts), nan=-np.inf) if goals == self._goals else None
+            )
 
     def _climb(
         self, tried: list[tuple[Inputs, Array]]
@@ -132,12 +134,12 @@ class Search:
 
     def _mutated(self, inputs: Inputs, others: Sequence[Inputs]) -> Inputs:
         random = self._random
-        other, mutant = others[random.integers(len(others))], list(inputs)
+        other, mutant = others[int(random.integers(len(others)))], list(inputs)
         everything = random.random() < 0.3
         chosen = random.choice(np.flatnonzero(self._free))
         for index, node in enumerate(self._inputs):
             if self._free[index] and (everything or index == chosen):
-                values = _mutation(*(x[index].astype(np.float64) for x in (inputs, other)), random)
+                values = _mutation(inputs[index].astype(np.float64), other[index], random)
                 mutant[index] = stored(np.clip(values, -_LARGEST, _LARGEST), node.type)
         return mutant
 

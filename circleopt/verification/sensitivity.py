@@ -20,8 +20,8 @@ from circleopt.verification.comparison import (
     rounding_steps,
 )
 from circleopt.verification.edge_cases import Kind
-from circleopt.verification.engines import Runtime
-from circleopt.verification.noise import FLOAT16_NOISE, NoisyModel, Precision
+from circleopt.verification.engines import XNNPACK, Runtime
+from circleopt.verification.noise import FLOAT16_NOISE, FLOAT32_NOISE, NoisyModel, Precision
 from circleopt.verification.recording import Session
 from circleopt.verification.staging import Model, Stage
 
@@ -57,9 +57,11 @@ class Sensitivity:
 
         A call is None if noise swamps it. `runtime` is None for the one that A was recorded on.
         """
-        precision = Precision(steps=self._quantized and (self._across or runtime is not None))
-        if self._float16:
-            precision = precision._replace(noise=FLOAT16_NOISE)
+        precision = Precision(
+            noise=FLOAT16_NOISE if self._float16 else FLOAT32_NOISE,
+            steps=self._quantized and (self._across or runtime is not None),
+            coarse_sigmoid=self._across or runtime not in (None, XNNPACK),
+        )
 
         def judged(call: int) -> list[Difference] | None:
             return self._judged(session, call, answers[call], runtime, precision)

@@ -213,7 +213,7 @@ def _random_operators(module: Module) -> list[Random]:
 
 
 def _repeatable(module: Module, draws: bool) -> Module:
-    """The module with a seed, or a constant, for random operators that would vary from run to run."""
+    """The module with a seed, or a constant, for each random operator that has neither."""
     if all(draws and (node.seed or node.seed2) for node in _random_operators(module)):
         return module
     module = module.copy()  # which also lists the nodes in execution order

@@ -93,7 +93,13 @@ def make_trials(
 
 
 def first_accepted(
-    stage: Stage, model: Model, entry: Entry, usages: Sequence[Usage], shapes: Shapes, graph: Graph, most_calls: int = 100,
+    stage: Stage,
+    model: Model,
+    entry: Entry,
+    usages: Sequence[Usage],
+    shapes: Shapes,
+    graph: Graph,
+    most_calls: int = 100,
 ) -> Trial:
     """A trial at these shapes, for which `graph` is typed."""
     if (count := sum(map(math.prod, shapes))) > MAX_SEEDED_VALUES:

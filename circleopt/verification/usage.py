@@ -20,7 +20,12 @@ _MOST_VALUES = 1 << 16  # a larger constant holds weights, not thresholds
 _MOST_THRESHOLDS = 64
 _MASKING_GAIN = 1e3  # (1 - x) times this much or more hides what x leaves out
 _SIZE_OPERANDS = ("begin", "depth", "end", "k", "limit", "multiples", "paddings", "shape", "size")
-_CLAMPS = {op.Relu: (0,), op.Relu6: (0, 6), op.Relu0To1: (0, 1), op.ReluN1To1: (-1, 1)}
+_CLAMPS: dict[type, tuple[float, ...]] = {
+    op.Relu: (0,),
+    op.Relu6: (0, 6),
+    op.Relu0To1: (0, 1),
+    op.ReluN1To1: (-1, 1),
+}
 _SINGULAR_AT_ZERO = (op.Sign, op.Log, op.Sqrt, op.Rsqrt)
 _KEEPING_SCALE = (
     op.Cast, op.Quantize, op.Dequantize, op.Floor, op.Ceil, op.Round, op.Abs, op.Pool, op.Mean,
@@ -44,7 +49,8 @@ class Lookup(NamedTuple):
     """A table whose rows the input picks."""
 
     rows: int
-    index: Affine
+    row: Affine
+    """How the row follows from the input."""
     table: Const | None
     axis: int
 
@@ -123,7 +129,8 @@ def real_values(array: Array, type: Type) -> Array:
 
 def lookup_of(user: Node, x: Node, index: Affine | None = None) -> Lookup | None:
     """The table that `x` addresses, if `user` takes it as an index."""
-    table, axis = None, 0
+    table: Node | None = None
+    axis = 0
     match user:
         case op.Gather(table, indices) if indices is x:
             axis = user.axis
@@ -141,7 +148,8 @@ def lookup_of(user: Node, x: Node, index: Affine | None = None) -> Lookup | None
         case _:
             return None
     rows = min((size if isinstance(size, int) else 1 for size in sizes), default=1)
-    return Lookup(max(rows, 1), index or _identity(), table and stored_constant(table), axis)
+    stored = stored_constant(table) if table else None
+    return Lookup(max(rows, 1), index or _identity(), stored, axis)
 
 
 def _identity() -> Affine:
