@@ -187,7 +187,7 @@ def _deciding(node: Node) -> list[Node]:
     """The numbers on which an operator's choice rests; none if it makes no choice."""
     found: list[Node] = []
     match node:
-        case op.Comparison():
+        case op.Comparison() if node.x is not node.y:
             found = [node.x, node.y]
         case op.Maximum() | op.Minimum() if is_weight(node.x) or is_weight(node.y):
             found = [node.x, node.y]
