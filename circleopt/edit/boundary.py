@@ -1,14 +1,14 @@
-"""Edits at the rim of a model: the names, layout and quantization of its inputs and outputs."""
+"""Edits at a model's boundary: the names, layout and quantization of its inputs and outputs."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import permutation
 from circleopt.edit.guard import all_or_nothing, note_change
+from circleopt.edit.layout_evidence import LayoutEvidence
 from circleopt.edit.ports import Directory, set_ports, shape_extras, stand_ins, tensor_of, vacate
 from circleopt.errors import UsageError, warn
 from circleopt.graph import Graph
@@ -18,15 +18,6 @@ from circleopt.shape_infer import typed
 from circleopt.types import Type
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-
-_TAKE_NHWC = (
-    *(op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Pool, op.Resize, op.InstanceNorm),
-    *(op.DepthToSpace, op.SpaceToDepth, op.SpaceToBatchNd, op.BatchToSpaceNd),
-)
-_KEEP_AXES = (
-    *(op.Elementwise, op.Padded, op.Concatenation, op.Slice, op.StridedSlice, op.Split, op.SplitV),
-    *(op.Rowwise, op.Reduce, op.ReverseV2, op.Tile, op.Gather, op.Out, op.Output),
-)
 
 
 @all_or_nothing
@@ -79,19 +70,28 @@ def set_io_layout(
     changed = False
     for graph in module.entry_graphs():
         ports = (*(graph.inputs if inputs else ()), *(graph.outputs if outputs else ()))
-        found = {node: _is_channel_last(node) for node in ports if _type_of(node).rank == 4}
-        chosen = [node for node, last in found.items() if not last]
-        if unclear := [repr(node.name) for node in chosen if found[node] is None]:
-            warn(f"no operator shows the layout of {', '.join(unclear)}; taken to be NCHW")
+        chosen = _channel_first(graph, ports)
         if not chosen:
             continue
         vacate(graph, {node.name for node in chosen})
-        heirs = {node: _channel_last(graph, node) for node in chosen}
-        _hand_over(module, graph, heirs, "the layout of the inputs and outputs")
+        replacements = {node: _channel_last(graph, node) for node in chosen}
+        _replace_ports(module, graph, replacements, "the layout of the inputs and outputs")
         changed = True
     if not changed:
         sides = " or ".join(["input"] * inputs + ["output"] * outputs)
         warn(f"the layout stays: the model has no channel-first {sides} of rank 4")
+
+
+def _channel_first(graph: Graph, ports: Sequence[Node]) -> list[Node]:
+    """Those of these ports that are NCHW. One that shows no layout is taken to be as the rest."""
+    evidence = LayoutEvidence(graph)
+    images = [node for node in (*graph.inputs, *graph.outputs) if _type_of(node).rank == 4]
+    last = {node: evidence.is_channel_last(node) for node in images}
+    assumed = set(last.values()) - {None} == {True}
+    if unclear := [repr(node.name) for node in ports if node in last and last[node] is None]:
+        layout = "NHWC, as the other inputs and outputs are" if assumed else "NCHW"
+        warn(f"no operator shows the layout of {', '.join(unclear)}; taken to be {layout}")
+    return [n for n in ports if n in last and not (assumed if last[n] is None else last[n])]
 
 
 def _type_of(port: Node) -> Type:
@@ -106,35 +106,13 @@ def _channel_last(graph: Graph, port: Node) -> Node:
     if isinstance(port, Output):
         moved = typed(op.Transpose(port.x, i32(TO_NHWC), name=port.name))
         return Output(moved, **fields)
-    heir = Input(**fields)
+    replacement = Input(**fields)
     if port.uses:
-        graph.add(heir, position=port.position)
-        restored = typed(op.Transpose(heir, i32(TO_NCHW), name=f"{port.name}/nchw"))
+        graph.add(replacement, position=port.position)
+        restored = typed(op.Transpose(replacement, i32(TO_NCHW), name=f"{port.name}/nchw"))
         graph.add(restored, position=min(user.position for user in port.users) - 1)
         graph.replace_all_uses(port, restored)
-    return heir
-
-
-def _is_channel_last(port: Node) -> bool | None:
-    """Whether the port's last axis is the channels of the nearest operator that has any."""
-    backward = isinstance(port, Output)
-    reached, seen = [(port, 3)], {port}
-    for node, axis in reached:
-        if isinstance(node, _TAKE_NHWC):
-            return axis == 3
-        if isinstance(node, op.Transpose) and (perm := permutation(node)):
-            axis = perm[axis] if backward else perm.index(axis)
-        elif not isinstance(node, _KEEP_AXES) and node is not port:
-            continue
-        for other in node.operands if backward else node.users:
-            if other and other not in seen and other.results[:1] and _rank(other) == 4:
-                seen.add(other)
-                reached.append((other, axis))
-    return None
-
-
-def _rank(node: Node) -> int | None:
-    return node.results[0].type.rank
+    return replacement
 
 
 @all_or_nothing
@@ -145,15 +123,17 @@ def strip_io_quantization(module: Module) -> dict[str, Type]:
     """
     changed: dict[str, Type] = {}
     for graph in module.entry_graphs():
-        heirs: dict[Node, Node] = {}
+        replacements: dict[Node, Node] = {}
         for port in graph.inputs:
             users = port.users
             if not any(map(_converts, users)):
                 continue
             if all(_converts(user) and user.type == users[0].type for user in users):
-                heirs[port] = heir = Input(name=port.name, **_converted(port, users[0]))
+                replacements[port] = replacement = Input(
+                    name=port.name, **_converted(port, users[0])
+                )
                 for user in users:
-                    graph.replace_all_uses(user, heir)
+                    graph.replace_all_uses(user, replacement)
                     graph.erase(user)
             else:
                 warn(f"input {port.name!r} stays {port.type.dtype}: it is read in several forms")
@@ -161,10 +141,14 @@ def strip_io_quantization(module: Module) -> dict[str, Type]:
             if _converts(output.x):
                 source = output.x.operands[0]
                 assert source is not None
-                heirs[output] = Output(source, name=output.name, **_converted(output, source))
-        if heirs:
-            _hand_over(module, graph, heirs, "the types of the inputs and outputs")
-        changed.update((heir.name, heir.type) for heir in heirs.values())
+                replacements[output] = Output(
+                    source, name=output.name, **_converted(output, source)
+                )
+        if replacements:
+            _replace_ports(module, graph, replacements, "the types of the inputs and outputs")
+        changed.update(
+            (replacement.name, replacement.type) for replacement in replacements.values()
+        )
     if not changed:
         warn("nothing to strip: no input or output is only quantized or dequantized")
     return changed
@@ -183,8 +167,10 @@ def _converted(port: Node, inner: Node) -> dict[str, Any]:
     return {"type": type, "extras": {k: v for k, v in port.extras.items() if k == "stored_shape"}}
 
 
-def _hand_over(module: Module, graph: Graph, heirs: Mapping[Node, Any], untrue: str) -> None:
-    inputs = [heirs.get(node, node) for node in graph.inputs]
-    outputs = [heirs.get(node, node) for node in graph.outputs]
-    set_ports(module, graph, inputs, outputs, heirs)
+def _replace_ports(
+    module: Module, graph: Graph, replacements: Mapping[Node, Any], untrue: str
+) -> None:
+    inputs = [replacements.get(node, node) for node in graph.inputs]
+    outputs = [replacements.get(node, node) for node in graph.outputs]
+    set_ports(module, graph, inputs, outputs, replacements)
     note_change(module, graph, untrue)

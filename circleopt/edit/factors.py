@@ -67,10 +67,10 @@ def regroup(
         for index, factor in enumerate(units):
             if factor.changes:
                 is_last = axis >= len(shape) - features_last
-                home = _home(units, index, range(previous + 1, axis), stretch, is_last)
-                if home is None or not shape:
+                place = _axis_for_unit(units, index, range(previous + 1, axis), stretch, is_last)
+                if place is None or not shape:
                     raise ambiguous
-                result[home].append(factor)
+                result[place].append(factor)
         need = shape[axis] if axis < len(shape) else 1
         while need != 1:
             parts = queue and _split(queue.popleft(), need, shape[axis:], stretch, axis)
@@ -99,7 +99,7 @@ def _simplified(factors: Iterable[Factor]) -> list[Factor]:
     return result
 
 
-def _home(
+def _axis_for_unit(
     units: Sequence[Factor], index: int, free: range, stretch: int | None, is_last: bool
 ) -> int | None:
     """The axis that takes a factor which was 1, where the target has the `free` axes of size 1."""

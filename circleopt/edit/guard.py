@@ -1,4 +1,4 @@
-"""What every edit owes the module around the graph that it changes."""
+"""What every edit shares: it changes all or nothing, and it keeps the module's metadata true."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 def all_or_nothing(
     edit: Callable[Concatenate[Module, Arguments], Result],
 ) -> Callable[Concatenate[Module, Arguments], Result]:
-    """Rehearse an edit on a copy, so that a failure leaves the module and its nodes untouched."""
+    """Try an edit on a copy first, so that a failure leaves the module and its nodes untouched."""
 
     def perform(module: Module, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         module.gather_graphs()

@@ -59,14 +59,14 @@ def set_ports(
     graph: Graph,
     inputs: Sequence[Input],
     outputs: Sequence[Output],
-    heirs: Mapping[Node, Node],
+    replacements: Mapping[Node, Node],
 ) -> None:
-    """Give `graph` a new interface. In signatures, an heir goes by the name of the port it ends."""
-    before = {*graph.inputs, *graph.outputs, *heirs.values()}
+    """Give `graph` a new interface. In signatures, a replacement keeps the old port's name."""
+    before = {*graph.inputs, *graph.outputs, *replacements.values()}
     graph.set_interface(inputs, outputs)
 
     def followed(named: Mapping[str, Any], ports: Sequence[Any]) -> dict[str, Any]:
-        kept = {name: heirs.get(node, node) for name, node in named.items()}
+        kept = {name: replacements.get(node, node) for name, node in named.items()}
         kept = {name: node for name, node in kept.items() if node in ports}
         for node in ports:
             if node not in before:

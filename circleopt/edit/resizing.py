@@ -47,7 +47,7 @@ def resize(graph: Graph, shapes: Mapping[Node, Shape]) -> None:
     numbers = {node: stand_ins(node) for node in shapes}
     with unknown_axes_named(graph):
         tracer = _Tracer(graph)
-        tracer.run({node: _input_axes(node, shape) for node, shape in shapes.items()})
+        tracer.run({node: _input_axes(node, shape) for node, shape in shapes.items()}, True)
         for output in graph.outputs:
             if any(has_samples(axis[1:]) and not axis[0].samples for axis in tracer.axes(output.x)):
                 raise ShapeError.of(graph.problem(output, "the samples would be interleaved in it"))
@@ -84,7 +84,7 @@ class _Tracer:
     def axes(self, node: Node) -> Sequence[Axis]:
         return self.traced.get(node) or [fixed(size) for size in node.type.shape or ()]
 
-    def run(self, inputs: Mapping[Node, Sequence[Axis]]) -> None:
+    def run(self, inputs: Mapping[Node, Sequence[Axis]], outermost: bool = False) -> None:
         for port in self.graph.inputs:
             self._set_axes(port, inputs.get(port, self.axes(port)))
             self._note_image(self.axes(port)[1:3], self.axes(port)[2:4])
@@ -93,6 +93,8 @@ class _Tracer:
             try:
                 if affected or isinstance(node, op.Resize):
                     node = self._follow(node)
+                    for result in node.results:
+                        self._unmerge_samples(result, list(result.uses))
             except ShapeError as error:
                 if error.problems[0].op is not None:
                     raise
@@ -100,8 +102,37 @@ class _Tracer:
             if isinstance(node, op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Pool):
                 self._note_image(self.axes(node)[1:3])
         for output in self.graph.outputs:
+            if outermost and output.x in self.traced:
+                self._unmerge_samples(output.x, [(output, 0)], transposing=True)
             if output.x in self.traced and output.type.dtype is not DType.NONE:
                 self._set_axes(output, self.traced[output.x])
+
+    def _unmerge_samples(
+        self, x: Node, uses: Sequence[tuple[Node, int]], transposing: bool = False
+    ) -> None:
+        """Give the samples the leading axis again, once a tensor has one of size 1.
+
+        Dropping that axis merged them into another, and they would otherwise stay there.
+        """
+        axes = self.axes(x)
+        place = next((i for i, axis in enumerate(axes) if axis[0].samples and axis[1:]), 0)
+        if not place or list(axes[0]) != list(fixed(1)) or not uses:
+            return
+        samples, before = axes[place][:1], [new_size(axis) for axis in axes[:place]]
+        lifted = [samples, *axes[1:place], axes[place][1:], *axes[place + 1 :]]
+        moved: Node | None = x
+        if dim.mul(*before) != 1:
+            if not transposing:
+                return
+            after = dim.mul(*map(new_size, lifted[place:]))
+            split = reshape(x, [dim.mul(*before), new_size(samples), after])
+            moved = split and typed(op.Transpose(split, op.i32([1, 0, 2])))
+        if moved is None or (new := reshape(moved, list(map(new_size, lifted)))) is None:
+            raise ShapeError("no constant shape can give the samples their axis back")
+        self.graph.add(new, position=x.position, stem=x.name or "samples")
+        self._set_axes(new, lifted)
+        for user, index in uses:
+            self.graph.set_operand(user, index, new)
 
     def _note_image(self, *planes: Sequence[Axis]) -> None:
         for plane in planes:

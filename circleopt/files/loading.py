@@ -12,7 +12,7 @@ from circleopt.errors import ModelError, Problem
 from circleopt.files.paths import Path, blaming, extension
 from circleopt.formats import text
 from circleopt.formats.flatbuffer import reader
-from circleopt.formats.flatbuffer.dialect import identify
+from circleopt.formats.flatbuffer.dialect import identify, unidentified
 from circleopt.module import Format, Module
 from circleopt.types.blob import map_file
 
@@ -82,7 +82,7 @@ def stored_size(path: Path) -> int:
 def salvage(source: Path | bytes, found: list[Problem], drop_unknown_fields: bool) -> Module:
     """`load`, but a flatbuffer's faults go to `found`, and what has them is left out."""
     with _opened(source) as (data, path):
-        if format := identify(data):
+        if format := identify(data) or unidentified(data):
             return reader.read(data, format, drop_unknown_fields, found)
     return load(path if path and os.path.isfile(path) else bytes(data))
 
@@ -112,6 +112,8 @@ def _recognize(data: memoryview, path: str | None) -> Format | Literal["text", "
 
     if text.recognizes(data) or (path and extension(path) == ".ctxt"):
         return "text"
+    if format := unidentified(data):
+        return format
     if len(data) < 8:
         raise ModelError(f"truncated: {len(data)} bytes are too few for a model")
     raise ModelError("not a Circle, TFLite, ONNX or .ctxt model")

@@ -16,6 +16,18 @@ from circleopt.passes.legalize.outputs import aliased_outputs, separate_outputs
 from circleopt.rewriting.internal import without_internal
 from circleopt.shape_infer import infer_untyped
 
+# A name that promises another kind of file must not get a flatbuffer.
+_NOT_WRITTEN = {
+    "ONNX is read, but not written": ".onnx .ort",
+    "such source code is not written": ".h .hh .hpp .hxx .inc .c .cc .cpp .cxx .ino .s .py .js .rs",
+    "compressed files and archives are not written": ".gz .tgz .bz2 .xz .lzma .zst .lz4 .br .z "
+    ".zip .tar .7z .rar .task .nnpackage .nnpkg",
+    "that format is not written": ".pb .pbtxt .h5 .hdf5 .keras .pt .pth .pt2 .pte .safetensors "
+    ".gguf .litertlm .mlmodel .mlpackage .mlir .tosa .engine .trt .dlc .rknn .tvn .npy .npz .pkl",
+    "that kind of text is not written": ".json .yaml .yml .xml .txt .csv .md .html .htm .dot .svg "
+    ".hex",
+}
+
 
 def save(module: Module, path: Path) -> None:
     """Write a model in the format that the path's extension names, or else in the module's.
@@ -34,11 +46,10 @@ def save(module: Module, path: Path) -> None:
 def format_for(path: Path, module: Module) -> Format:
     """The format whose operators a file of this name may hold; text holds either's."""
     suffix = extension(path)
-    if suffix == ".onnx":
-        raise UsageError(
-            f"{printable(os.fspath(path))}: ONNX is read, but not written; "
-            "name the result .circle, .tflite or .ctxt"
-        )
+    for reason, suffixes in _NOT_WRITTEN.items():
+        if suffix in suffixes.split():
+            advice = "name the result .circle, .tflite or .ctxt"
+            raise UsageError(f"{printable(os.fspath(path))}: {reason}; {advice}")
     return next((name for name in IDENTIFIERS if suffix == f".{name}"), module.format)
 
 

@@ -19,6 +19,7 @@ from circleopt.types import DType, Type
 from circleopt.types.limits import MAX_NESTING
 from circleopt.validate.faults import Fault, Gravity, fatal, odd, wrong
 from circleopt.validate.operands import operator_faults
+from circleopt.validate.repair import repair
 from circleopt.validate.tensors import tensor_faults
 
 Finding: TypeAlias = tuple[Problem, Fault]
@@ -39,7 +40,11 @@ def guarding(module: Module, *, refuse: bool = True) -> Iterator[None]:
     """
     before = _survey(module)
     if refuse and (grave := [found for found in before if found[1].gravity is Gravity.FATAL]):
-        raise ModelError.of(*_merged(grave))
+        if not _is_repairable(module):
+            raise ModelError.of(*_merged(grave))
+        repair(module)
+        warn(f"{ModelError.of(*_merged(grave))}; repaired, as runtimes overlook that")
+        before = _survey(module)
     known = {fault.kind for _, fault in before}
     inherited = sorted(_merged(before), key=lambda problem: problem.warning)
     if inherited:
@@ -53,6 +58,15 @@ def guarding(module: Module, *, refuse: bool = True) -> Iterator[None]:
             raise
         reason = f"its faults keep it from being optimized: {ModelError.of(*inherited)}"
         raise ModelError(reason, inherited) from error
+
+
+def _is_repairable(module: Module) -> bool:
+    """Found on a copy, so that a module which is refused stays as it was."""
+    try:
+        repair(trial := module.copy())
+    except ModelError:
+        return False
+    return not any(fault.gravity is Gravity.FATAL for _, fault in _survey(trial))
 
 
 def _merged(findings: Iterable[Finding]) -> list[Problem]:

@@ -49,7 +49,9 @@ class Child:
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
             late = time.monotonic() >= deadline
-            cause = f"took over {seconds:.3g} s" if late else f"crashed with status {status}"
+            cause = (
+                f"took over {round(seconds, 1):g} s" if late else f"crashed with status {status}"
+            )
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
             self._stop()

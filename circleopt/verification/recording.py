@@ -82,6 +82,8 @@ class Subject(NamedTuple):
     """The same entry of B."""
     graphs: list[Entry]
     """The entry in each model whose graph we have, A's first."""
+    converted: Sequence[Model] = ()
+    """If A is an ONNX file: B, and A's literal import."""
 
 
 class Recorder:
@@ -131,8 +133,17 @@ class Recorder:
         axes = sizes.FreeAxes([node for _, node in entry.inputs], types).axes
         found: list[tuple[Trial, Session]] = []
         self._seeded.append((subject, usages, found))
+
+        def degenerate(trial: Trial) -> bool:
+            """onnxruntime also gets through sizes that leave a tensor empty, and LiteRT not."""
+            for model in subject.converted:
+                with suppress(RunError):
+                    self._stage.run(model, [entry.call(trial.inputs[0])])
+                    return False
+            return bool(subject.converted)
+
         try:
-            for trial in make_trials(self._stage, self._model, entry, types, usages):
+            for trial in make_trials(self._stage, self._model, entry, types, usages, degenerate):
                 title = f"inputs of {_shapes_text(trial.shapes)}"
                 found.append((trial, Session.of(entry, trial.inputs, trial.outputs, title)))
                 yield found[-1][1]
@@ -212,8 +223,8 @@ def constant_outputs(sessions: Sequence[Session]) -> dict[tuple[str | None, int]
             answers.setdefault((step.entry.signature, index), []).append(array)
     found = {}
     for key, (first, *rest) in answers.items():
-        if all(x.dtype.kind == "f" and x.size and np.isnan(x).all() for x in (first, *rest)):
-            found[key] = "all NaN"
+        if all(x.dtype.kind == "f" and x.size and not np.isfinite(x).any() for x in (first, *rest)):
+            found[key] = "all NaN or infinite"
         elif all(np.array_equal(x, first) for x in rest) and (
             rest or (first.size > 1 and (first == first.flat[0]).all())
         ):

@@ -151,11 +151,13 @@ class Reference:
     def _plan(self, other: Model, twins: Twins) -> Iterator[Session]:
         graphs = self.model.module or self._imported(other)
         self._sensitivity = Sensitivity(self.stage, graphs, [self.model, other])
+        converted = [other, Model(graphs)] if other.module and not self.model.module else []
         subjects = []
         for entry in self._entries:
             twin = twins[entry.signature]
             own = entry if self.model.module else Entry.main(graphs)
-            subjects.append(Subject(entry, twin, [own, twin][: 1 + (twin.graph is not own.graph)]))
+            both = [own] if twin.graph is own.graph else [own, twin]
+            subjects.append(Subject(entry, twin, both, converted))
         if not self.model.draws:
             self._warnings.append(_CONSTANT_NOISE)
         resizes = self.model.module and other.module and not self._fixed_sizes

@@ -125,7 +125,8 @@ class Replay:
 
 def _suits(runtime: Runtime, session: Session, ran: dict[Runtime, bool]) -> bool:
     if runtime == engines.XNNPACK:
-        return session.kind is not Kind.NON_FINITE  # its clamps turn NaN into a number
+        # Its clamps turn NaN into a number, and its approximations hold only for a usual range.
+        return session.kind in (Kind.ORDINARY, Kind.EDGE)
     if session.resized or any(step.entry.signature is not None for step in session):
         return False
     if runtime == engines.GPU:  # compiling for it is slow, and float16 has a small range

@@ -25,7 +25,7 @@ from circleopt.verification.noise import FLOAT16_NOISE, FLOAT32_NOISE, NoisyMode
 from circleopt.verification.recording import Session
 from circleopt.verification.staging import Model, Stage
 
-_MOST_RUNS = 16  # a value near a step moves in half of the runs, so is missed once in 30,000
+_MOST_RUNS = 24  # a value at a step moves in half of the runs, and must move in one at least
 _SHARED_RUNS = 4  # after these, one call at a time: the first that still fails settles it
 _QUANTIZING = ("Quant", "QLinear", "Integer", "NBits")  # in the names of ONNX's operators
 

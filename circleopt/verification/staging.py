@@ -204,12 +204,7 @@ def _require_room(graphs: Sequence[Graph]) -> None:
 
 
 def _random_operators(module: Module) -> list[Random]:
-    return [
-        node
-        for graph in module.graphs
-        for node in graph.nodes
-        if isinstance(node, Random)
-    ]
+    return [node for graph in module.graphs for node in graph.nodes if isinstance(node, Random)]
 
 
 def _repeatable(module: Module, draws: bool) -> Module:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,20 +53,25 @@ def make_trials(
     entry: Entry,
     types: Sequence[Type],
     usages: Sequence[Usage] | None = None,
+    degenerate: Callable[[Trial], bool] = lambda _: False,
 ) -> Iterator[Trial]:
-    """Trials on seeded inputs of these types, until each dynamic axis has had two sizes."""
+    """Trials on seeded inputs of these types, until each dynamic axis has had two sizes.
+
+    A trial that is `degenerate` is used only for lack of a better one.
+    """
     inputs = [node for _, node in entry.inputs]
     usages = usages or [Usage.of(node) for node in inputs]
     free = FreeAxes(inputs, types)
     tried: dict[str, set[int]] = {name: set() for name in free.axes}
     pending, seen = deque(free.guesses()), []
     refusals: list[RunError] = []
+    postponed: list[Trial] = []
     ran = False
-    while pending and len(refusals) < _MOST_REFUSALS:
+    while pending and len(refusals) + len(postponed) < _MOST_REFUSALS:
         sizes = pending.popleft()
         if sizes in seen or (shapes := free.shapes(sizes)) is None:
             continue
-        if ran and all(len(tried[name]) > 1 or size in tried[name] for name, size in sizes.items()):
+        if ran and not _adds_a_size(sizes, tried):
             continue
         seen.append(sizes)
         # Kernels may read out of bounds at a size that is not valid, so inference comes first.
@@ -74,22 +79,34 @@ def make_trials(
             stage.require_time()
             continue
         try:
-            yield first_accepted(stage, model, entry, usages, shapes, graph)._replace(sizes=sizes)
+            trial = first_accepted(stage, model, entry, usages, shapes, graph)._replace(sizes=sizes)
         except RunError as error:
             refusals.append(error)
             if error.timed_out:
                 break
         else:
+            if free.axes and degenerate(trial):
+                postponed.append(trial)
+                continue
+            yield trial
             ran = True
             for name, size in sizes.items():
                 tried[name].add(size)
             near = free.near(sizes, [name for name in tried if len(tried[name]) == 1])
             pending = deque([*pending, *near] if sizes == free.stored else [*near, *pending])
+    for trial in reversed(postponed):
+        if _adds_a_size(trial.sizes, tried):
+            yield trial
+            return
     if not ran and not refusals and (shapes := free.shapes(free.stored)) is not None:
         trial = first_accepted(stage, model, entry, usages, shapes, entry.graph)
         yield trial._replace(sizes=free.stored)
     elif not ran:
         raise refusals[0] if refusals else RunError("no size suits its dynamic axes")
+
+
+def _adds_a_size(sizes: Mapping[str, int], tried: Mapping[str, set[int]]) -> bool:
+    return any(len(tried[name]) < 2 and size not in tried[name] for name, size in sizes.items())
 
 
 def first_accepted(

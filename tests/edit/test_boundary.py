@@ -156,3 +156,29 @@ def test_a_real_model_answers_the_same_with_the_scales_applied_outside(path):
 
     outputs = [real(y, given) for y in run(module, [stored])]
     assert_same_values(outputs, run(original, [real(stored, taken)]))
+
+
+SEGMENTER = """def @main(%image: f32[1, 6, 8, 3], %mask: f32[1, 6, 8, 1], %apart: f32[1, 2, 3, 4]) {
+  %scores = max_pool2d(%image, filter_height=1, filter_width=1, stride_h=1, stride_w=1)
+  %classes = arg_max(%scores * %mask, i32[] {3})
+  (expand_dims(%classes, i32[] {3}), reshape(%classes, [1, 6, 8, 1]), -%apart)
+}"""
+
+
+@pytest.mark.parametrize("sides", [{}, {"inputs": False}, {"outputs": False}])
+def test_mask_and_class_map_of_a_channel_last_model_stay(sides):
+    module = circleopt.parse(SEGMENTER)
+    before = to_bytes(module)
+    with pytest.warns(CircleOptWarning, match="layout stays"):
+        edit.set_io_layout(module, **sides)
+    assert to_bytes(module) == before
+
+
+def test_channel_first_mask_and_class_map_move_beside_a_channel_last_image():
+    module = circleopt.parse("""def @main(%image: f32[1, 6, 8, 3], %mask: f32[1, 1, 6, 8]) {
+      %scores = max_pool2d(%image, filter_height=1, filter_width=1, stride_h=1, stride_w=1)
+      expand_dims(arg_max(transpose(%scores, [0, 3, 1, 2]) * %mask, i32[] {1}), i32[] {1})
+    }""")
+    edit.set_io_layout(module)
+    ports = module.main.inputs + module.main.outputs
+    assert shapes(ports) == ["1, 6, 8, 3", "1, 6, 8, 1", "1, 6, 8, 1"]

@@ -290,3 +290,23 @@ def test_real_models_that_are_made_for_one_image_size(path):
     module = circleopt.load(path)
     shape = {module.main.inputs[0].name: [1, 3, 128, 128]}
     assert_refused(r"operator \d+ \((RESHAPE|ADD)", edit.set_input_shapes, module, shape)
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("expand_dims(tanh(squeeze(%x)), i32[] {0})", "3, 4, 3"),
+        ("expand_dims(expand_dims(squeeze(%x), i32[] {0}), i32[] {-1})", "3, 4, 3, 1"),
+        ("pack(softmax(squeeze(%x)), axis=0)", "3, 4, 3"),
+        ("squeeze(%x) + f32[1, 1, 3] {1, 2, 3}", "3, 4, 3"),
+        ("mean(expand_dims(squeeze(%x), i32[] {0}), [1])", "3, 3"),
+        ("expand_dims(transpose(squeeze(%x), [1, 0]), i32[] {0})", "3, 3, 4"),
+        ("expand_dims(squeeze(%x), i32[] {1})", "12, 1, 3"),
+    ],
+)
+@pytest.mark.parametrize("batch", [3, "n"])
+def test_samples_get_their_axis_back_where_the_model_restores_it(body, shape, batch):
+    module = circleopt.parse(f"def @main(%x: f32[1, 4, 3]) {{ {body} }}")
+    assert_batches(module)
+    edit.set_input_shapes(module, {"x": [batch, 4, 3]})
+    assert list(run(module, random_inputs(module))[0].shape) == list(map(int, shape.split(",")))

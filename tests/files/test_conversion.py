@@ -280,15 +280,10 @@ def test_our_metadata_entry_as_version_1_stores_it():
     assert str(circleopt.load(bytes(draft)).main.inputs[0].type) == "f32[?, 3, 4]"
 
 
-@pytest.mark.parametrize(
-    ("entry", "cause"),
-    [(b'{"version":2}', "upgrade circleopt"), (b"[" * 9999, "corrupt")],
-    ids=["newer", "corrupt"],
-)
-def test_our_metadata_entry_NEG(entry, cause):
+def test_our_metadata_entry_of_a_later_version_is_refused():
     draft = small()
-    draft.metadata("circleopt", entry)
-    with pytest.raises(CircleOptError, match=cause):
+    draft.metadata("circleopt", b'{"version":2}')
+    with pytest.raises(CircleOptError, match="upgrade circleopt"):
         circleopt.load(bytes(draft))
 
 

@@ -9,23 +9,32 @@ from circleopt.nodes import Const
 from circleopt.verification.noise import NO_EVIDENCE
 from circleopt.verification.verdict import VerificationError
 from tests.support import shared_models
-from tests.verification.test_verification import verify
-
-
-def parsed(body, inputs="%x: f32[256]"):
-    return circleopt.parse(f"def @main({inputs}) {{ {body} }}")
-
+from tests.verification.test_verification import parsed, verify
 
 # The sine's argument passes 10,000 on the saturating call, where one rounding is 1e-3.
 TOUCHY = "sin(%x * %x * %x * 10.1)"
 REGROUPED = "sin(%x * 10.1 * %x * %x)"
 
 
-def test_call_that_magnifies_rounding_gives_way_to_a_tamer_one():
+def test_element_is_allowed_what_rounding_does_to_it():
     verdict = verify(parsed(TOUCHY), parsed(REGROUPED))
-    assert (verdict.ok, verdict.calls) == (True, 3)
-    assert 0 < verdict.outputs[0].error <= verdict.outputs[0].tolerance <= 1e-4
-    assert "1 call was set aside" in verdict.warnings[0]
+    assert verdict.ok
+    assert 1e-4 < verdict.outputs[0].error <= verdict.outputs[0].tolerance
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ("(%x + 3.0) * 0.1", "%x * 0.1 + 0.3"),  # the terms cancel at -3
+        ("%x / 3.0 > 7.0", "%x * 0.33333334 > 7.0"),
+        ("floor(%x / 7.0)", "floor(%x * 0.14285715)"),
+        ("exp(%x) / sum(exp(%x), [0], keep_dims=true)", "softmax(%x)"),  # A overflows
+        ("arg_max(%x * 0.1 + 0.3, i32[] {0})", "arg_max((%x + 3.0) * 0.1, i32[] {0})"),
+    ],
+)
+def test_same_formula_rounded_otherwise_passes_on_the_hardest_inputs(a, b):
+    verdict = verify(parsed(a, "%x: f32[4]"), parsed(b, "%x: f32[4]"), fixed_sizes=True)
+    assert verdict.ok, verdict
 
 
 @pytest.mark.parametrize(
@@ -52,15 +61,16 @@ def test_noise_in_one_place_is_no_excuse_for_another():
     assert verify(a, b).status == "different"
 
 
-def test_own_data_is_never_tamed():
-    wild = np.linspace(10.1, 20.1, 256)
+def test_call_that_noise_swamps_is_no_evidence():
+    wild = np.linspace(100.1, 200.1, 256)
     verdict = verify(parsed(TOUCHY), parsed(REGROUPED), {"x": wild})
     assert (verdict.status, verdict.reason) == ("unverified", NO_EVIDENCE)
-    verdict = verify(parsed(TOUCHY), parsed(REGROUPED), {"x": [wild, wild / 20]})
+    verdict = verify(parsed(TOUCHY), parsed(REGROUPED), {"x": [wild, wild / 200]})
     assert (verdict.ok, verdict.calls) == (True, 1)
+    assert "1 call was set aside" in verdict.warnings[0]
 
 
-def test_mask_is_not_nudged():
+def test_mask_gets_no_noise():
     def build(gain):
         return parsed(
             f"%x * {gain} + (1.0 - maximum(%mask, 1.0)) * 1e9", "%x: f32[64], %mask: f32[64]"
@@ -77,6 +87,7 @@ def test_model_that_is_all_noise_is_unverified_and_no_pass_is_blamed():
     with pytest.raises(VerificationError, match="could not be verified") as caught:
         circleopt.optimize(parsed("sin(%x / 3.0 * 1e7)"), [by_reciprocal], verify=True)
     assert caught.value.pass_name is None
+    assert "--data" in str(caught.value)
 
 
 @pytest.mark.parametrize("path", shared_models("zoo/yolov8.circle"))

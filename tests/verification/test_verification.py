@@ -2,8 +2,6 @@ import json
 import sys
 
 import numpy as np
-import onnx
-import onnx.parser
 import pytest
 
 import circleopt
@@ -11,7 +9,7 @@ from circleopt import Graph, Module, Quantization, Signature, Type
 from circleopt import nodes as op
 from circleopt.errors import UsageError
 from circleopt.nodes import Const, Padding, i32
-from circleopt.verification import engines, staging
+from circleopt.verification import reference, staging
 from circleopt.verification.comparison import compare
 from circleopt.verification.reference import Reference
 from tests.fuzzing.promises import stage
@@ -19,9 +17,13 @@ from tests.support import cli, model, shared_models, tensor, to_bytes, weights
 from tools.verify_models import check_model
 
 
-def verify(a, b, data=None):
+def verify(a, b, data=None, **options):
     """As `circleopt.verify`, but without starting a process each time."""
-    return Reference(stage, a, data).check(b)
+    return Reference(stage, a, data, **options).check(b)
+
+
+def parsed(body, inputs="%x: f32[256]"):
+    return circleopt.parse(f"def @main({inputs}) {{ {body} }}")
 
 
 def of(function, *shape, format="tflite", **type):
@@ -36,9 +38,9 @@ def saved(module, path):
 
 def fed(module):
     """The inputs of every call that a module is verified with."""
-    reference = Reference(stage, module)
-    assert reference.check(module).ok
-    return [step.inputs for session in reference.sessions for step in session]
+    recorded = Reference(stage, module, quick=True)
+    assert recorded.check(module).ok
+    return [step.inputs for session in recorded.sessions for step in session]
 
 
 def int8(scale):
@@ -84,7 +86,7 @@ def test_command_prints_the_error_of_each_output(tmp_path):
     assert (status, first.split(), last) == (
         1,
         ["ok", "kept", "identical"],
-        "the models differ (24 calls)",
+        "the models differ (1 call, on LiteRT)",
     )
     assert second.startswith("FAIL  \\x1b[2Jscaled  error ")
     status, out, _ = cli("verify", a, a, "--json")
@@ -122,10 +124,11 @@ def test_one_step_is_allowed_only_after_rounding_computed_floats():
     def scaled(factor):
         return quantized(lambda x: op.Mul(x, Const(factor)))
 
-    assert verify(scaled(1.0), scaled(1.00005)).outputs[0].error == pytest.approx(0.05, rel=1e-3)
-    assert verify(scaled(1.0), scaled(1.00005)).ok
-    assert not verify(scaled(1.0), scaled(1.1)).ok
-    assert not verify(quantized(lambda x: x), scaled(1.00005)).ok
+    ties = {"x": np.arange(-2000, 2000) % 200 * 0.05 - 4.975}
+    verdict = verify(scaled(1.0), scaled(1.0000002), ties)
+    assert (verdict.ok, verdict.outputs[0].error) == (True, pytest.approx(0.05, rel=1e-3))
+    assert not verify(scaled(1.0), scaled(1.001)).ok
+    assert not verify(quantized(lambda x: x), scaled(1.0000002), ties).ok
 
 
 def test_custom_operator_is_never_a_pass():
@@ -139,12 +142,13 @@ def test_custom_operator_is_never_a_pass():
         assert "Mine" in verdict.reason
 
 
-def test_endless_loop_runs_out_of_time(monkeypatch):
-    monkeypatch.setattr(staging, "BASE_SECONDS", 1)
+def test_endless_loop_runs_out_of_time():
     cond = Graph([tensor(1)], [Const(np.array([True]))], name="cond")
     body = of(op.Neg, 1).main
     endless = of(lambda x: op.While([x], cond_subgraph=cond, body_subgraph=body).results[0], 1)
-    assert "took over 1 s" in verify(endless, endless).reason
+    assert "took over" in verify(endless, endless, seconds=0.5).reason
+    verdict = verify(of(op.Neg, 1), endless, seconds=1.5)
+    assert (verdict.status, "--seconds" in verdict.reason) == ("unverified", True)
 
 
 def test_constant_and_nan_outputs_are_warned_of():
@@ -226,7 +230,8 @@ def test_sizes_are_found_where_few_are_valid():
     shapes = {x.shape for (x,) in fed(of(window, "N", "H", "W", 1))}
     assert [len(set(sizes)) for sizes in zip(*shapes, strict=True)] == [2, 2, 2, 1]
     rigid = of(lambda x: op.Reshape(x, i32([4])), "N", 4)
-    assert verify(rigid, rigid).warnings == ("axis N ran only at size 1",)
+    (warning,) = verify(rigid, rigid).warnings
+    assert warning == "axis N ran only at size 1; give another with --dim or --data"
 
 
 def test_frozen_model_is_compared_at_its_size():
@@ -256,8 +261,8 @@ def test_empty_output_is_an_answer():
     def build(limit):
         return of(lambda x: op.Where(op.Greater(x, Const(limit))), 8)
 
-    assert verify(build(100.0), build(200.0)).ok
-    assert not verify(build(100.0), build(0.0)).ok
+    assert verify(build(100.0), build(200.0), {"x": np.ones(8)}).ok
+    assert not verify(build(100.0), build(200.0)).ok
 
 
 @pytest.mark.parametrize("key", ["x", "in_0", "arr_0"])
@@ -284,26 +289,6 @@ def test_unfit_data_is_refused(data, message):
         verify(module, module, data)
 
 
-@pytest.fixture
-def onnx_file(tmp_path):
-    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[N, 3] x) => (float[N, 3] y)'
-    onnx.save(onnx.parser.parse_model(text + "{ y = Tanh(x) }"), tmp_path / "m.onnx")
-    return tmp_path / "m.onnx"
-
-
-def test_onnx_file_is_the_reference(onnx_file):
-    assert verify(onnx_file, circleopt.load(onnx_file)).ok
-    assert verify(of(op.Tanh, "N", 3), onnx_file).ok
-    assert verify(onnx_file, of(op.Sin, "N", 3)).status == "different"
-
-
-def test_reference_evaluator_stands_in_for_onnxruntime(onnx_file, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    x = np.float32([[0, 1, 2]])
-    ((y,),) = engines.run_onnx(str(onnx_file), [engines.Call([x])])
-    np.testing.assert_allclose(y, np.tanh(x), 1e-6)
-
-
 @pytest.mark.parametrize(
     "path",
     shared_models(
@@ -323,22 +308,6 @@ def test_real_model_keeps_its_interface_and_answers(path, tmp_path):
     assert status == "same", note
 
 
-def test_quantized_onnx_that_only_rounds_otherwise_is_unverified(tmp_path, monkeypatch):
-    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[64] x) => (float[64] y)
-    <float s = {0.1}, int8 z = {0}>
-    { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"""
-    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "q.onnx")
-    literal, run = circleopt.load(path), staging.Stage.run
-
-    def drifting(self, model, calls):
-        return [[y + np.float32(0 if model.module else 0.3)] for (y,) in run(self, model, calls)]
-
-    monkeypatch.setattr(staging.Stage, "run", drifting)
-    verdict = circleopt.verify(path, literal)
-    assert (verdict.status, "literal import" in verdict.reason) == ("unverified", True)
-    assert circleopt.verify(path, of(op.Neg, 64)).status == "different"
-
-
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
@@ -349,3 +318,26 @@ def test_quantized_onnx_that_only_rounds_otherwise_is_unverified(tmp_path, monke
 def test_tiny_model_of_huge_tensors_is_not_run(text, reason):
     module = circleopt.parse(f"def @main{text}")
     assert reason in verify(module, module).reason
+
+
+def test_progress_names_each_runtime_and_kind_of_input():
+    steps = []
+    assert verify(of(op.Neg, 4), of(op.Neg, 4), progress=steps.append).ok
+    assert {"verifying on XNNPACK: inputs of [4]", "verifying on LiteRT: large values"} < {*steps}
+
+
+def test_further_inputs_are_left_out_when_time_is_short(monkeypatch):
+    monkeypatch.setattr(reference, "_EXTRA_SHARE", 0)
+    verdict = verify(of(op.Neg, 64), of(op.Neg, 64))
+    assert (verdict.ok, verdict.calls) == (True, 4)
+    assert "to end within 120 s" in verdict.warnings[0]
+
+
+def test_only_commands_that_run_a_model_need_litert(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    a, b = saved(of(op.Neg, 2), tmp_path / "a.tflite"), tmp_path / "b.tflite"
+    for arguments in ([a, b], ["check", a], ["inspect", a], ["diff", a, a], ["print", a]):
+        assert cli(*arguments)[0] == 0
+    for arguments in (["verify", a, b], ["bench", a], [a, b, "--verify"]):
+        status, _, err = cli(*arguments)
+        assert (status, "needs the ai-edge-litert package" in err) == (2, True)

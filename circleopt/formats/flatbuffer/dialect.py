@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
@@ -60,6 +61,22 @@ class Dialect:
 @cache
 def dialect(format: Format) -> Dialect:
     return Dialect(format)
+
+
+def unidentified(data: memoryview) -> Format | None:
+    """TFLite, if the data is a model of its schema version that was packed without an identifier.
+
+    tflite-micro runs such files.
+    """
+    try:
+        (root,) = struct.unpack_from("<I", data)
+        vtable = root - struct.unpack_from("<i", data, root)[0]
+        size, _, version, _, subgraphs = struct.unpack_from("<5H", data, max(vtable, 0))
+        stored = struct.unpack_from("<I", data, root + version)[0]
+    except struct.error:
+        return None
+    whole = 10 <= size <= 24 and version and subgraphs
+    return "tflite" if whole and stored == DEFAULT_VERSIONS["tflite"] else None
 
 
 def identify(data: memoryview) -> Format | None:

@@ -12,7 +12,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from circleopt.errors import ModelError, UsageError, warn
+from circleopt.errors import ModelError, UsageError, printable, warn
 from circleopt.module import Metadata
 from circleopt.types import Blob, Expr, Shape, Type
 
@@ -55,7 +55,8 @@ def read(metadata: Sequence[Metadata], graph_count: int) -> list[SubgraphInfo]:
             for graph in entry["subgraphs"]
         ]
     except (ValueError, TypeError, KeyError, RecursionError, UsageError) as error:
-        raise ModelError(f"its {NAME!r} metadata is corrupt: {error}") from None
+        warn(f"the {NAME!r} metadata is corrupt ({printable(str(error))}); dropped")
+        return blank
     if len(infos) != graph_count:
         warn(f"the {NAME!r} metadata describes other subgraphs than the model has; dropped")
         return blank

@@ -11,6 +11,7 @@ from circleopt.formats.flatbuffer import own_metadata, trailer
 from circleopt.formats.flatbuffer.decode import Decoder, detached
 from circleopt.formats.flatbuffer.dialect import DEFAULT_VERSIONS, Dialect, Record, dialect
 from circleopt.formats.flatbuffer.index_metadata import INDEXES_OPERATORS, INDEXES_TENSORS
+from circleopt.formats.flatbuffer.repair import repairs, unreachable_subgraphs
 from circleopt.formats.flatbuffer.tensors import habits_of, plain_key, read_type, tensor_extras
 from circleopt.formats.flatbuffer.validator import (
     Validator,
@@ -34,13 +35,10 @@ def read(
     """If `found` is given, faults are added to it, not raised, and faulty parts are left out."""
     decoder = Decoder(data, dialect(format), drop_unknown_fields)
     model = decoder.model()
-    validator = Validator(model, dialect(format), len(data), strict=found is not None)
-    if found is not None:
-        found += validator.problems()
-    elif problems := list(validator.problems()):
-        if faults := [problem for problem in problems if not problem.warning]:
-            raise ModelError.of(*faults)
-        warn(f"{ModelError.of(*problems)}; sorted")
+    if found is None:
+        _make_readable(model, dialect(format), len(data))
+    else:
+        found += Validator(model, dialect(format), len(data), strict=True).problems()
     module = _Reader(model, data, format).module()
     ends = [
         b["offset"] + b.get("size", 0) for b in model.get("buffers", ()) if b.get("offset", 0) > 1
@@ -48,6 +46,23 @@ def read(
     has_metadata = any(entry.name == "TFLITE_METADATA" for entry in module.metadata)
     module.archive = trailer.read_archive(data, max([decoder.end, *ends]), expected=has_metadata)
     return module
+
+
+def _make_readable(model: Record, dialect: Dialect, file_size: int) -> None:
+    """Repair what runtimes overlook, with a warning, and refuse the other faults."""
+    repaired = list(repairs(model, dialect, file_size))
+    problems = list(Validator(model, dialect, file_size, strict=False).problems())
+    if faults := [problem for problem in problems if not problem.warning]:
+        unreachable = unreachable_subgraphs(model, dialect)
+        if any(problem.subgraph not in unreachable for problem in faults):
+            raise ModelError.of(*faults)
+        for number in {problem.subgraph for problem in faults}:
+            model["subgraphs"][number].clear()
+        repaired.append(f"{ModelError.of(*faults)}; nothing calls that subgraph, so it is emptied")
+    if unsorted := [problem for problem in problems if problem.warning]:
+        repaired.append(f"{ModelError.of(*unsorted)}; sorted")
+    for message in repaired:
+        warn(message)
 
 
 class _Reader:
