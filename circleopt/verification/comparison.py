@@ -16,7 +16,7 @@ from circleopt.types.tensor import shape_text
 
 RELATIVE_TOLERANCE = 1e-4
 MARGIN = 8  # times the furthest that noise moved an element: a few runs do not find its limit
-NORM_MARGIN = 3  # the same for a whole output, whose norm varies far less from run to run
+NORM_MARGIN = 2  # the same for a whole output, whose norm varies far less from run to run
 
 _CANCELLED = 1e-5  # of an element's typical size, where this time its terms cancel
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # some kernels flush less than this to zero
@@ -134,13 +134,13 @@ def _allowed(expected: Array, allowance: Allowance) -> tuple[Array, float]:
     return allowed + step, norm + NORM_MARGIN * max((each.norm for each in peers), default=0)
 
 
-def is_far(expected: Array, actual: Array, share: float) -> bool:
-    """Whether most values are off by over a `share` of the largest. If noise excuses that, it
-    would excuse a fault as well."""
-    errors = distances(expected, actual)
+def is_swamped(expected: Array, actual: Array, spread: Spread, share: float) -> bool:
+    """Whether noise excuses a real error, over a `share` of the largest value, and would do so in
+    most elements. It would then excuse a fault as well."""
     numbers = DType.of(expected.dtype) not in _NO_NUMBERS
-    largest = _largest(np.abs(_widened(expected))) if numbers else 0
-    return bool(2 * np.count_nonzero(errors > max(share * largest, _NEGLIGIBLE)) > errors.size)
+    real = max(share * _largest(np.abs(_widened(expected))) if numbers else 0, _NEGLIGIBLE)
+    excusable = np.count_nonzero(MARGIN * spread.reach > real)
+    return bool(2 * excusable > expected.size and (distances(expected, actual) > real).any())
 
 
 def typical_magnitudes(answers: Sequence[Sequence[Array]]) -> list[Array | None]:

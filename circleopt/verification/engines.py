@@ -147,7 +147,7 @@ def _onnx_session(path: str, _modified: int) -> Any:
     drawing = [node for node in all_nodes(model.graph.node) if "RandomNormal" in node.op_type]
     for node in drawing:
         given = {"mean": 0.0, "scale": 1.0} | {each.name: each.f for each in node.attribute}
-        fixed = {"mean": given["mean"] + STAND_IN * given["scale"], "scale": 0.0}
+        fixed = {"mean": given["mean"] + STAND_IN * given["scale"], "scale": 1e-30}
         kept = [each for each in node.attribute if each.name not in fixed]
         del node.attribute[:]
         node.attribute.extend([*kept, *(onnx.helper.make_attribute(*i) for i in fixed.items())])

@@ -290,14 +290,14 @@ def rows_to_read(usage: Usage) -> tuple[Lookup, Array, bool]:
 
 
 def _row_gaps(a: Array, b: Array, axis: int) -> Array:
-    """How far each row's change is from the usual one: a pass may have scaled them all."""
+    """How far each row differs, apart from a scale of each column, which a pass may fold in."""
     a, b = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (a, b))
     if a.dtype.kind == "O" or not a.size:
         return np.asarray((a != b).any(axis=1), np.float64)
     with np.errstate(all="ignore"):
         a, b = a.astype(np.float32), b.astype(np.float32)
-        gaps = np.nan_to_num(np.abs(a - b).max(axis=1) / (np.abs(a).max(axis=1) + 1e-30))
-    return np.asarray(np.abs(gaps - np.median(gaps)))
+        scales = np.nan_to_num((a * b).sum(axis=0) / (a * a).sum(axis=0))
+        return np.asarray(np.nan_to_num(np.abs(a * scales - b).max(axis=1)))
 
 
 def reading(usage: Usage, lookup: Lookup, rows: Sequence[int] | Array, shape: Shape) -> Array:

@@ -45,6 +45,9 @@ _EXACT = (
     op.Fill, op.OneHot, op.ZerosLike, op.EmbeddingLookup, op.ReadVariable, op.TopKV2, op.Unique,
     op.FakeQuant, op.Bitcast, op.ResizeNearestNeighbor, op.NonMaxSuppressionV4,
 )  # fmt: skip
+_MAY_GIVE_WHOLE_NUMBERS = (
+    op.Floor, op.Ceil, op.Round, op.Sign, op.Maximum, op.Minimum, op.Relu0To1, op.Relu6,
+)  # fmt: skip
 _EXACT_ON_WHOLE_NUMBERS = (op.Add, op.Sub, op.Mul, op.Sum, op.Cumsum, op.BatchMatMul, op.Range)
 # Kernels approximate these with an error that does not shrink with the result.
 _APPROXIMATED = (op.Gelu, op.Elu, op.HardSwish, op.LogSoftmax, op.Sin, op.Cos)
@@ -112,9 +115,9 @@ class _Noise:
         node = x.op if isinstance(x, op.Out) else x
         floats = [y for y in node.operands if y and y.type.dtype is DType.FLOAT32]
         if isinstance(x, Const):
-            if math.prod(x.shape) <= 4096 and (x.array == x.array.round()).all():
+            if math.prod(x.shape) <= 4096 and (x.array == _in_binary_fractions(x.array)).all():
                 self._maybe_whole.add(x)
-        elif isinstance(node, op.Floor | op.Ceil | op.Round | op.Sign) or (
+        elif isinstance(node, _MAY_GIVE_WHOLE_NUMBERS) or (
             self._maybe_whole.issuperset(floats)
             and (not _rounds(node) or isinstance(node, _EXACT_ON_WHOLE_NUMBERS))
         ):
@@ -193,6 +196,11 @@ def is_hybrid(node: Node) -> bool:
         and node.x.type.dtype is DType.FLOAT32
         and any(x and x.type.quantization and x.type.dtype.is_integer for x in node.operands)
     )
+
+
+def _in_binary_fractions(values: Array) -> Array:
+    """Halves and quarters are as exact as whole numbers."""
+    return np.asarray(np.round(values.astype(np.float64) * 256) / 256)
 
 
 def _plain(x: Node) -> Type:

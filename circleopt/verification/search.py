@@ -196,8 +196,15 @@ def _deciding(node: Node) -> list[Node]:
         case op.LogicalAnd() | op.LogicalOr() if _is_condition(node):
             found = [*_deciding(node.x), *_deciding(node.y)]
         case op.Gather() | op.EmbeddingLookup() | op.OneHot():
-            found = [node.indices]
+            found = [_before_rounding(node.indices)]
     return found if all(x.type.dtype.is_float or x.type.dtype.is_integer for x in found) else []
+
+
+def _before_rounding(x: Node) -> Node:
+    """A score that follows the unrounded value shows which way to climb."""
+    while isinstance(x, op.Cast | op.Floor | op.View):
+        x = x.x
+    return x
 
 
 def _is_condition(node: Node, depth: int = 6) -> bool:
@@ -222,10 +229,10 @@ def _goal_scores(node: Node, values: Mapping[Node, Array]) -> Array:
         classes = x[:, _spaced(x.shape[1], _CLASSES)]
         rivals = np.where(classes == top[:, -1:], top[:, :1], top[:, -1:])
         return np.asarray((classes - rivals).max(axis=0))
-    (indices,) = _deciding(node)
-    lookup = lookup_of(node, indices)
-    rows = _spaced(lookup.rows if lookup else 1, _CLASSES)
-    return np.asarray(0.5 - np.abs(np.unique(values[indices])[:, None] - rows).min(axis=0))
+    assert isinstance(node, op.Gather | op.EmbeddingLookup | op.OneHot)
+    lookup, indices = lookup_of(node, node.indices), np.unique(values[_deciding(node)[0]])
+    middles = _spaced(lookup.rows if lookup else 1, _CLASSES) + 0.499
+    return np.asarray(0.5 - np.abs(indices[:, None] - middles).min(axis=0))
 
 
 def _margin(node: Node, values: Mapping[Node, Array]) -> Array:

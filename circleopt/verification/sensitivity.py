@@ -15,7 +15,7 @@ from circleopt.verification.comparison import (
     Allowance,
     Difference,
     Spread,
-    is_far,
+    is_swamped,
     judge,
     rounding_steps,
 )
@@ -111,7 +111,7 @@ class Sensitivity:
         recorded = session[call].outputs
         there = session.elsewhere.get(runtime) if runtime else None
         spreads = session.spreads.get((precision, call))
-        far = 0.25 if precision.steps else 0.05 if self._float16 else 1e-3
+        share = 0.25 if precision.steps else 0.05 if self._float16 else 1e-3
         found, swamped = [], False
         for index, actual in enumerate(answer):
             expected = there[call][index] if there else recorded[index]
@@ -135,7 +135,7 @@ class Sensitivity:
             if spread and spread.reshapes and difference.fault:
                 difference, swamped = Difference(None, 0), True
             elif spread and not difference.fault:
-                swamped |= is_far(expected, actual, far)
+                swamped |= is_swamped(expected, actual, spread, share)
             found.append(difference)
         return None if swamped and not _fails(found) else found
 

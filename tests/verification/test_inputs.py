@@ -12,8 +12,8 @@ from tests.support import cli, model, tensor
 from tests.verification.test_verification import parsed, verify
 
 CASES = Path(__file__).parent / "cases"
-DENSE = "fully_connected(%x, f32[3, 4] {1, -2, 3, 1, 0.5, 1, -1, 2, 2, 0, 1, -3}, BIAS)"
-HIDDEN = DENSE.replace("BIAS", "[0, 0, 0.0]")
+HIDDEN = "fully_connected(%x, f32[3, 4] {1, -2, 3, 1, 0.5, 1, -1, 2, 2, 0, 1, -3})"
+LOOKUP = "gather(f32[4] {1, 2, 3, @}, cast(ROW, type=i32))"
 
 
 @pytest.mark.parametrize("a", sorted(CASES.glob("*.a.ctxt")), ids=lambda path: path.name[7:-7])
@@ -33,7 +33,7 @@ def test_pair_that_ordinary_inputs_do_not_tell_apart(a):
         ("%x: i8[4]<scale=0.5>", "dequantize(%x) > @", "60.2", "60.7"),
         ("%x: f32[1, 4]", f"sum({HIDDEN}, [0, 1]) > @", "4e5", "4.01e5"),
         ("%x: f32[1, 4]", f"reduce_max(tanh({HIDDEN}), [0, 1]) > @", "0.5", "0.501"),
-        ("%x: f32[1, 4]", f"arg_max({DENSE}, i32[] {{1}})".replace("BIAS", "[1e5, 0, @]"), "1.0", "900.0"),
+        ("%x: f32[1, 4]", f"arg_max({HIDDEN} + [1e5, 0, @], i32[] {{1}})", "1.0", "900.0"),
         (
             "%x: f32[4], %y: f32[4]",
             "logical_and(sum(%x * %y, [0]) > 900.0, sum(%x * %x, [0]) < @)",
@@ -43,11 +43,11 @@ def test_pair_that_ordinary_inputs_do_not_tell_apart(a):
         ("%x: f32[8]", "@", "select_v2(%x > 0.0, %x, 0.0)", "relu(%x)"),  # only NaN shows it
         ("%x: f32[2, 8]", "%x * rsqrt(mean(%x * %x, [1], keep_dims=true) + @)", "1e-6", "1e-5"),
         ("%x: f32[8]", "logistic(tanh(%x) - @)", "16.0", "15.0"),
-        ("%x: f32[8], %keep: bool[8]", "select_v2(logical_or(%keep, @), %x, 0.0)", "bool[8] {false}", "bool[8] {true, false, false, false, false, false, false, false}"),
-        ("%x: f32[4]", "gather(f32[4] {1, 2, 3, @}, cast(minimum(relu(%x / 500.0), 3.0), type=i32))", "4", "5"),
-        ("%x: f32[1, 4]", f"gather(f32[4] {{1, 2, 3, @}}, cast(relu6({HIDDEN} * 1e-6) * 0.5, type=i32))", "4", "5"),
+        ("%on: bool[3]", "logical_or(%on, bool[3] {@, false, false})", "false", "true"),
+        ("%x: f32[4]", LOOKUP.replace("ROW", "minimum(relu(%x / 500.0), 3.0)"), "4", "5"),
+        ("%x: f32[1, 4]", LOOKUP.replace("ROW", f"relu6({HIDDEN} * 1e-6) * 0.5"), "4", "5"),
     ],
-)  # fmt: skip
+)
 def test_decision_is_taken_both_ways(inputs, template, a, b):
     a, b = (parsed(template.replace("@", side), inputs) for side in (a, b))
     assert verify(a, b, fixed_sizes=True).status == "different"

@@ -57,7 +57,7 @@ def test_right_conversion_passes(name):
 def test_random_operators_give_the_same_constant_on_both_sides(onnx_file):
     text = "(float[8] x) => (float[8] y) { n = RandomNormalLike<scale=SCALE>(x)  y = Add(x, n) }"
     a, b = (onnx_file(text.replace("SCALE", s), f"{s}.onnx") for s in ("2.0", "3.0"))
-    assert verify(a, converted(a)).ok
+    assert (verdict := verify(a, converted(a))).ok, verdict
     assert verify(a, converted(b)).status == "different"
 
 
@@ -81,7 +81,7 @@ def test_quantization_noise_is_no_fault_and_a_wrong_weight_is(onnx_file):
 
     right, wrong = network("a.onnx", 1), network("b.onnx", 2)
     assert verify(right, converted(right)).ok
-    assert verify(right, converted(wrong)).status == "different"
+    assert (verdict := verify(right, converted(wrong))).status == "different", str(verdict)
     # The import is what differs from the reference, so no pass is to blame.
     optimize = lambda module, listeners: circleopt.optimize(module, listeners=listeners)  # noqa: E731
     assert first_breaking_change(circleopt.load(wrong), optimize, reference=right) is None

@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -146,9 +147,11 @@ def test_endless_loop_runs_out_of_time():
     cond = Graph([tensor(1)], [Const(np.array([True]))], name="cond")
     body = of(op.Neg, 1).main
     endless = of(lambda x: op.While([x], cond_subgraph=cond, body_subgraph=body).results[0], 1)
-    assert "took over" in verify(endless, endless, seconds=0.5).reason
-    verdict = verify(of(op.Neg, 1), endless, seconds=1.5)
+    ending = Reference(stage, of(op.Neg, 1), quick=True)
+    assert ending.check(of(op.Neg, 1)).ok
+    verdict = ending.check(endless, deadline=time.monotonic() + 0.3)
     assert (verdict.status, "--seconds" in verdict.reason) == ("unverified", True)
+    assert "cannot run A" in verify(endless, endless, seconds=0.1).reason
 
 
 def test_constant_and_nan_outputs_are_warned_of():
