@@ -137,23 +137,16 @@ def _onnx_session(path: str, _modified: int) -> Any:
     import onnx
     import onnxruntime
 
-    from circleopt.formats.onnx.order import all_nodes
+    from circleopt.verification.onnx_reference import adjust
 
     options = onnxruntime.SessionOptions()
     # The reference is the model as written, not what another optimizer makes of it.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    drawing = [node for node in all_nodes(model.graph.node) if "RandomNormal" in node.op_type]
-    for node in drawing:
-        given = {"mean": 0.0, "scale": 1.0} | {each.name: each.f for each in node.attribute}
-        fixed = {"mean": given["mean"] + STAND_IN * given["scale"], "scale": 1e-30}
-        kept = [each for each in node.attribute if each.name not in fixed]
-        del node.attribute[:]
-        node.attribute.extend([*kept, *(onnx.helper.make_attribute(*i) for i in fixed.items())])
-    folder = "session.model_external_initializers_file_folder_path"
-    options.add_session_config_entry(folder, os.path.dirname(path))
-    source = model.SerializeToString() if drawing else path
+    folder = os.path.dirname(path)
+    source = model.SerializeToString() if adjust(model, folder, STAND_IN) else path
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 

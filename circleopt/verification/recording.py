@@ -135,8 +135,9 @@ class Recorder:
         self._seeded.append((subject, usages, found))
 
         def degenerate(trial: Trial) -> bool:
-            """onnxruntime also gets through sizes that leave a tensor empty, and LiteRT not."""
-            for model in subject.converted:
+            """onnxruntime also gets through sizes that leave a tensor empty, or that suit only
+            one branch. LiteRT does not, and that is no fault of a pass."""
+            for model in subject.converted[: 1 if trial.partial else None]:
                 with suppress(RunError):
                     self._stage.run(model, [entry.call(trial.inputs[0])])
                     return False

@@ -26,7 +26,8 @@ from circleopt.verification.sensitivity import Sensitivity
 from circleopt.verification.staging import Entry, Model, Source, Stage, time_limit
 from circleopt.verification.verdict import Verdict
 
-_EXTRA_SHARE = 1 / 3  # of the time limit, after which no further kind of input is begun
+# Shares of the time limit, after which no further size, and no further kind of input, is begun.
+_ORDINARY_SHARE, _EXTRA_SHARE = 0.6, 0.4
 _GPU_FACTOR = 3  # compiling a whole network for the GPU can take a minute
 _OVERWRITTEN = (
     "LiteRT overwrites a tensor of A that is still needed, and so answers wrongly; "
@@ -43,6 +44,8 @@ class Options(TypedDict, total=False):
     fixed_sizes: bool
     seconds: float | None
     progress: Callable[[str], object] | None
+    imported: Module | None
+    """If A is an ONNX file, its literal import, to save the time of reading it again."""
 
 
 def verify(
@@ -76,6 +79,7 @@ class Reference:
         fixed_sizes: bool = False,
         seconds: float | None = None,
         progress: Callable[[str], object] | None = None,
+        imported: Module | None = None,
         quick: bool = False,
     ) -> None:
         if seconds is not None and not seconds > 0:
@@ -84,7 +88,7 @@ class Reference:
         self.sessions: list[Session] = []
         self._target = None if target is None else find_target(target)
         self._fixed_sizes = fixed_sizes or not getattr(self._target, "resizes", True)
-        self._seconds, self._quick = seconds, quick
+        self._seconds, self._quick, self._literal = seconds, quick, imported
         self._progress = progress or (lambda _: None)
         arrays = None if data is None else read_arrays(data)
         self._recorder = Recorder(stage, self.model, arrays, dims or {})
@@ -100,7 +104,7 @@ class Reference:
         start, other = time.monotonic(), Model(source)
         limit = self.time_limit
         self.stage.deadline = min(start + limit, deadline)
-        self._soft_deadline = start + limit * _EXTRA_SHARE
+        self._start = start
         try:
             return self._check(other)
         except UnlikeError as error:
@@ -149,7 +153,7 @@ class Reference:
         return self._with_doubts(verdict, other) if verdict.ok else verdict
 
     def _plan(self, other: Model, twins: Twins) -> Iterator[Session]:
-        graphs = self.model.module or self._imported(other)
+        graphs = self.model.module or self._literal or self._imported(other)
         self._sensitivity = Sensitivity(self.stage, graphs, [self.model, other])
         converted = [other, Model(graphs)] if other.module and not self.model.module else []
         subjects = []
@@ -200,13 +204,15 @@ class Reference:
         runtimes, session = self._other_runtimes(other), None
         try:
             for session in self._all_sessions():
+                share = _EXTRA_SHARE if self._optional else _ORDINARY_SHARE
+                spent = (time.monotonic() - self._start) / self.time_limit
+                if replay.proven == twins.keys() and spent > share:
+                    replay.warnings.append(self._cut_short())
+                    break
                 replay.play(session, runtimes)
                 if replay.failure:
                     break
                 session = None
-                if replay.proven == twins.keys() and time.monotonic() > self._soft_deadline:
-                    replay.warnings.append(self._cut_short())
-                    break
         except RunError as error:
             if session is None and error.timed_out and replay.proven == twins.keys():
                 replay.warnings.append(self._cut_short())

@@ -34,6 +34,8 @@ class Replay:
         self._ran = dict.fromkeys([b.runtime], False)
         self._refusals: dict[Runtime, str] = {}
         self._set_aside = self._calls = 0
+        self._needs_xnnpack = False
+        """Whether B is a conversion for LiteRT, which must load as LiteRT is mostly used."""
         self.proven: set[str | None] = set()
         """The signatures for which an ordinary call has passed."""
         self.warnings: list[str] = []
@@ -41,6 +43,8 @@ class Replay:
 
     def play(self, session: Session, others: Sequence[Runtime]) -> None:
         """Compare on B's own runtime, and then on the `others`, until something fails."""
+        for_litert = bool(self._b.module and self._b.module.format == "tflite")
+        self._needs_xnnpack = not self._a.module and for_litert and others == [engines.XNNPACK]
         for runtime in (None, *others):
             if self.failure is None and (runtime is None or _suits(runtime, session, self._ran)):
                 self._progress(
@@ -108,6 +112,14 @@ class Replay:
         status, reason = self.failure or ("same", None)
         if self.failure is None and self.proven != self._twins.keys():
             status, reason = "unverified", noise.NO_EVIDENCE
+        refusal = self._refusals.get(engines.XNNPACK)
+        if (
+            refusal
+            and engines.XNNPACK not in self._ran
+            and self._needs_xnnpack
+            and not self.failure
+        ):
+            status, reason = "unverified", f"XNNPACK, LiteRT's default, {CANNOT_RUN_B}: {refusal}"
         warnings = list(self.warnings)
         if self._set_aside:
             calls = "1 call was" if self._set_aside == 1 else f"{self._set_aside} calls were"

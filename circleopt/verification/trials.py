@@ -41,6 +41,8 @@ class Trial(NamedTuple):
     sizes: dict[str, int]
     cost: float
     """Roughly the seconds that one call takes."""
+    partial: bool = False
+    """Whether the model refused some of the inputs."""
 
     @property
     def shapes(self) -> Shapes:
@@ -79,7 +81,9 @@ def make_trials(
             stage.require_time()
             continue
         try:
-            trial = first_accepted(stage, model, entry, usages, shapes, graph)._replace(sizes=sizes)
+            most = len(_PROGRAMS[0]) if free.axes else None  # each size has calls of its own
+            trial = first_accepted(stage, model, entry, usages, shapes, graph, most)
+            trial = trial._replace(sizes=sizes)
         except RunError as error:
             refusals.append(error)
             if error.timed_out:
@@ -116,7 +120,7 @@ def first_accepted(
     usages: Sequence[Usage],
     shapes: Shapes,
     graph: Graph,
-    most_calls: int = 100,
+    most_calls: int | None = None,
 ) -> Trial:
     """A trial at these shapes, for which `graph` is typed."""
     if (count := sum(map(math.prod, shapes))) > MAX_SEEDED_VALUES:
@@ -128,7 +132,7 @@ def first_accepted(
     refusals = []
     for styles in _PROGRAMS if has_integers else _PROGRAMS[:2]:
         random = np.random.default_rng(0)
-        program = (styles * rounds_for(shapes))[: min(max(2, int(_SECONDS / cost)), most_calls)]
+        program = (styles * rounds_for(shapes))[: max(2, int(_SECONDS / cost))][:most_calls]
         batch = [draw(usages, shapes, [style] * len(shapes), random) for style in program]
         try:
             inputs, outputs = accepted(stage, model, entry, batch)
@@ -137,7 +141,7 @@ def first_accepted(
                 raise
             refusals.append(error)
         else:
-            return Trial(inputs, outputs, {}, cost)
+            return Trial(inputs, outputs, {}, cost, len(inputs) < len(batch))
     raise refusals[0]
 
 
@@ -170,8 +174,13 @@ def rounds_for(shapes: Shapes) -> int:
 def cost_of(graph: Graph) -> float:
     """An estimate, and no measurement, so that the same calls are made on every machine."""
     operators = graph.operators()
-    written = sum(x.type.byte_count() for node in operators for x in node.results)
+    written = sum(_bytes(x.type) for node in operators for x in node.results)
     ported = sum(node.type.byte_count() for node in (*graph.inputs, *graph.outputs))
     called = sum(len(callee.nodes) for node in operators for callee in node.subgraphs)
     work = sum(map(macs, operators)) / 5e9 + written / 1e9 + ported / 1e8
     return 2e-4 + work + 2e-6 * len(operators) + 2e-5 * called
+
+
+def _bytes(type: Type) -> int:
+    """A size that the data decides, such as the length of speech, is taken to be sizeable."""
+    return max(type.byte_count(), min(type.byte_count(64), 1 << 18))

@@ -65,7 +65,7 @@ def test_quantization_noise_is_no_fault_and_a_wrong_weight_is(onnx_file):
     def network(name, gain):
         random, constants, nodes = np.random.default_rng(0), [], []
         for i in range(4):
-            values = random.integers(-127, 128, 32 * 32) // (gain if i == 1 else 1)
+            values = random.integers(-127, 128, 32 * 32) // (gain if i == 2 else 1)
             constants.append(f"int8[32, 32] w{i} = {{{', '.join(map(str, values))}}}")
             nodes += [
                 f"q{i} = QuantizeLinear(x{i}, s, z)  d{i} = DequantizeLinear(q{i}, s, z)",
@@ -85,6 +85,24 @@ def test_quantization_noise_is_no_fault_and_a_wrong_weight_is(onnx_file):
     # The import is what differs from the reference, so no pass is to blame.
     optimize = lambda module, listeners: circleopt.optimize(module, listeners=listeners)  # noqa: E731
     assert first_breaking_change(circleopt.load(wrong), optimize, reference=right) is None
+
+
+def test_int8_weights_of_full_range_do_not_saturate_the_reference(onnx_file):
+    weights = f"int8[64, 4] w = {{{', '.join(['127', '-128', '120', '5'] * 64)}}}"
+    path = onnx_file(f"""(float[2, 64] x) => (float[2, 4] y) <{weights}> {{
+        q, s, z = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, z)
+        f = Cast<to=1>(p)  y = Mul(f, s) }}""")
+    assert verify(path, converted(path)).ok
+
+
+def test_conversion_that_xnnpack_does_not_load_is_no_pass(onnx_file):
+    ports = "(float[2, 1, 1, 1, 1, 1, 2] x) => (float[2, 1, 1, 1, 1, 1, 2] y)"
+    path = onnx_file(ports + " <float[2, 2] w = {1, 0, 0, 2}> { y = MatMul(x, w) }")
+    dense = "fully_connected(%x, f32[2, 2] {1, 0, 0, 2}, keep_num_dims=true)"
+    module = parsed(dense, "%x: f32[2, 1, 1, 1, 1, 1, 2]")
+    assert verify(path, module).ok  # a Circle file is not for LiteRT
+    circleopt.convert(module, "tflite")
+    assert "XNNPACK" in verify(path, module).reason
 
 
 def test_fault_that_only_xnnpack_shows():

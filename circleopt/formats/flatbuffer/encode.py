@@ -37,11 +37,15 @@ class _Layout(NamedTuple):
     references: list[tuple[Field, int]]
 
 
-def encode(model: Record, dialect: Dialect) -> bytes:
-    """The tables of a model; their size is a multiple of ALIGNMENT."""
-    encoder = _Encoder(dialect)
+def encode(model: Record, dialect: Dialect, compact: bool = False) -> bytes:
+    """The tables of a model; their size is a multiple of ALIGNMENT.
+
+    With `compact`, equal tables and vectors are stored once, which takes longer.
+    """
+    encoder = _Encoder(dialect, compact)
     data = encoder.data
     _U32.pack_into(data, 0, encoder.table("Model", model))
+    encoder.write_shared()
     data += _PADDING[-len(data) % ALIGNMENT]
     for position, distance in encoder.deferred:
         if len(data) + distance > MAX_SIZE:
@@ -53,10 +57,11 @@ def encode(model: Record, dialect: Dialect) -> bytes:
 class _Encoder:
     """The length of `data` is a multiple of 4 between calls."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, compact: bool) -> None:
         self.data = bytearray(bytes(4) + IDENTIFIERS[dialect.format])
         self.deferred: list[tuple[int, int]] = []
-        self._dialect = dialect
+        self._dialect, self._compact = dialect, compact
+        self._shared: dict[str, tuple[Field, Any, list[int]]] = {}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._vtables: dict[bytes, int] = {}
 
@@ -84,17 +89,31 @@ class _Encoder:
             data += pack(position - vtable, *map(stored.get, names))
         except _PACK_ERRORS:
             raise ModelError(f"{table} cannot hold {stored!r:.200}") from None
-        for (_, name, kind, vector, _, _), offset in references:
-            value, offset = record[name], position + offset
+        for field, offset in references:
+            value, offset = record[field.name], position + offset
             if type(value) is DeferredVector:
                 self.deferred.append((offset, value.distance))
-                continue
-            if vector or kind == "string":
-                child = self._vector(name, kind, value)
+            elif self._compact and (field.kind in STRUCT_CODES or not field.vector):
+                key = repr((field.kind, bytes(value) if type(value) is memoryview else value))
+                self._shared.setdefault(key, (field, value, []))[2].append(offset)
             else:
-                child = self.table(value["table"] if kind == "union" else kind, value)
-            _U32.pack_into(data, offset, child - offset)
+                _U32.pack_into(data, offset, self._child(field, value) - offset)
         return position
+
+    def write_shared(self) -> None:
+        """Offsets only point forward, so tables go first: they have vectors to share too."""
+        while self._shared:
+            tables = [key for key, (field, _, _) in self._shared.items() if not field.vector]
+            for key in tables or list(self._shared):
+                field, value, offsets = self._shared.pop(key)
+                child = self._child(field, value)
+                for offset in offsets:
+                    _U32.pack_into(self.data, offset, child - offset)
+
+    def _child(self, field: Field, value: Any) -> int:
+        if field.vector or field.kind == "string":
+            return self._vector(field.name, field.kind, value)
+        return self.table(value["table"] if field.kind == "union" else field.kind, value)
 
     def _layout(self, table: str, stored: Record) -> _Layout:
         fields = self._dialect.fields(table)

@@ -32,10 +32,12 @@ def write(module: Module) -> Iterator[bytes | memoryview]:
     writer = _Writer(module, tables_size=ALIGNMENT)
     if writer.payload_size > MAX_INLINE_BYTES:
         writer = _Writer(module, ALIGNMENT, oversized=True)
-    tables = encode(writer.model, writer.dialect)
+    # A model whose tensors have no names was stripped to be small, and should stay so.
+    compact = 2 * sum("unnamed" in n.extras for n in module.main.nodes) > len(module.main.nodes)
+    tables = encode(writer.model, writer.dialect, compact)
     if writer.has_file_positions:  # they depend on the tables' size, so encode a second time
         writer = _Writer(module, len(tables), writer.oversized)
-        tables = encode(writer.model, writer.dialect)
+        tables = encode(writer.model, writer.dialect, compact)
     yield tables
     end = 0
     for blob, start in writer.payloads:
