@@ -71,7 +71,7 @@ def first_breaking_change(
         if not bad or (verdict := fault(module)) is None:
             return None  # nothing broke it, or what did came after the last pass
         judge.keep_only_last_session()
-        if fault(original):
+        if not judge.check(original, deadline).ok:
             return None
         while bad - good > 1:
             middle = (good + bad) // 2
