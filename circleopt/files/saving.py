@@ -6,9 +6,11 @@ import os
 from collections.abc import Iterator
 
 from circleopt.errors import UsageError, printable
+from circleopt.files.loading import load
 from circleopt.files.lowering import convert as convert
 from circleopt.files.lowering import lowerings
-from circleopt.files.paths import Path, blaming, extension, write_atomically
+from circleopt.files.paths import Path, blaming, extension, require_writable, write_atomically
+from circleopt.formats import c_source
 from circleopt.formats.flatbuffer import writer
 from circleopt.formats.flatbuffer.dialect import IDENTIFIERS
 from circleopt.module import Format, Module
@@ -19,7 +21,7 @@ from circleopt.shape_infer import infer_untyped
 # A name that promises another kind of file must not get a flatbuffer.
 _NOT_WRITTEN = {
     "ONNX is read, but not written": ".onnx .ort",
-    "such source code is not written": ".h .hh .hpp .hxx .inc .c .cc .cpp .cxx .ino .s .py .js .rs",
+    "such source code is not written": ".h .hh .hpp .hxx .inc .c .cxx .ino .s .py .js .rs",
     "compressed files and archives are not written": ".gz .tgz .bz2 .xz .lzma .zst .lz4 .br .z "
     ".zip .tar .7z .rar .task .nnpackage .nnpkg",
     "that format is not written": ".pb .pbtxt .h5 .hdf5 .keras .pt .pth .pt2 .pte .safetensors "
@@ -39,16 +41,31 @@ def save(module: Module, path: Path) -> None:
             from circleopt.formats import text
 
             write_atomically(path, text.write(module))
+        elif extension(path) in c_source.EXTENSIONS:
+            _save_source(module, path)
         else:
             write_atomically(path, serialize(module, format_for(path, module)))
+
+
+def _save_source(module: Module, path: Path) -> None:
+    """C++ source, and beside it a header of the same name."""
+    content = b"".join(serialize(module, "tflite"))
+    base = os.path.splitext(os.fspath(path))[0]
+    stem = os.path.basename(base)
+    header = c_source.header(load(content), len(content), stem)
+    require_writable(f"{base}.h")
+    write_atomically(path, c_source.source(content, stem))
+    write_atomically(f"{base}.h", [header])
 
 
 def format_for(path: Path, module: Module) -> Format:
     """The format whose operators a file of this name may hold; text holds either's."""
     suffix = extension(path)
+    if suffix in c_source.EXTENSIONS:
+        return "tflite"
     for reason, suffixes in _NOT_WRITTEN.items():
         if suffix in suffixes.split():
-            advice = "name the result .circle, .tflite or .ctxt"
+            advice = "name the result .circle, .tflite, .ctxt, or .cc for C++ source with a header"
             raise UsageError(f"{printable(os.fspath(path))}: {reason}; {advice}")
     return next((name for name in IDENTIFIERS if suffix == f".{name}"), module.format)
 

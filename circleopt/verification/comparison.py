@@ -47,14 +47,12 @@ class Spread:
 
     def __init__(self, first: Array) -> None:
         self._first = first
-        self.runs = 1
         self.reach = np.zeros(first.size)
         """For each element, its furthest distance from the first run."""
         self.norm = 0.0
         self.reshapes = False
 
     def add(self, array: Array) -> None:
-        self.runs += 1
         if array.shape != self._first.shape:
             self.reshapes = True
         else:

@@ -23,6 +23,7 @@ _EDGES = (Style.ZERO, Style.SPARSE, Style.TINY, Style.WHOLE, Style.NEGATIVE, Sty
 _EXTREMES = (Style.PIXELS, Style.LARGE, Style.WIDE)
 _SECONDS = 0.25  # of estimated work for each kind of batch, though each gets a few calls
 _SEARCH_SECONDS = 1.0
+_MODERATE = 20  # past this, a product of exponentials overflows
 
 
 class Kind(Enum):
@@ -56,7 +57,9 @@ class EdgeCases:
         edges, extremes = self._drawn(_EDGES, least=3), self._drawn(_EXTREMES, least=1)
         yield Batch(Kind.EDGE, "zeros, ties and tiny values", edges)
         yield Batch(Kind.EDGE, "rows of tables", list(self._rows()))
-        yield Batch(Kind.EDGE, "thresholds", list(self._thresholds()))
+        near = list(self._thresholds())
+        yield Batch(Kind.EDGE, "thresholds", [x for x in near if not _is_extreme(x)])
+        yield Batch(Kind.EXTREME, "large thresholds", [x for x in near if _is_extreme(x)])
         yield Batch(Kind.EXTREME, "large values", extremes)
         if any(usage.compared and usage.type.dtype.is_float for usage in self._usages):
             yield Batch(Kind.NON_FINITE, "NaN", self._drawn([Style.NON_FINITE] * 4, least=1))
@@ -108,3 +111,7 @@ class EdgeCases:
             if not equal and (read := len(set(rows[: calls * count]))) < lookup.rows:
                 name = printable(self._entries[0].inputs[index][0])
                 self.unreached.append(f"input {name!r} read {read} of a table's {lookup.rows} rows")
+
+
+def _is_extreme(inputs: list[Array]) -> bool:
+    return any(x.dtype.kind == "f" and np.abs(x).max(initial=0) > _MODERATE for x in inputs)

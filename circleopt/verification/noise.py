@@ -36,6 +36,7 @@ NO_EVIDENCE = (
 )
 
 _SEED_MARK = 0x5EED_C19C_1E09_7A11
+_UNDERFLOW, _OVERFLOW = 1e-37, 1e38
 _WHOLE_UP_TO = 1024.0
 _DITHER = 0.56  # steps; moves one quantized value in nine, as two integer kernels differ
 _EXACT = (
@@ -62,6 +63,9 @@ class Precision(NamedTuple):
     """Whether quantized arithmetic may too, as it does from one runtime to another."""
     coarse_sigmoid: bool = False
     """Whether a sigmoid near 0 is only as exact as one near 1, as in onnxruntime."""
+    overflows: bool = False
+    """Whether what overflows in one may not in the other. Kernels clamp it to the largest float,
+    which hides that it is wrong; here it becomes NaN at random, and so spreads without bound."""
 
 
 class NoisyModel:
@@ -75,7 +79,7 @@ class NoisyModel:
         self.model.draws = draws
         self._seed_offsets: list[int] | None = None
 
-    def run(self, calls: Sequence[Call], seed: int) -> list[list[Array]]:
+    def run(self, calls: Sequence[Call], seed: int) -> list[list[Array] | str]:
         # Changing the seeds in the file is far quicker than writing the model again.
         with open(self.stage.path(self.model), "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
             if self._seed_offsets is None:
@@ -83,7 +87,7 @@ class NoisyModel:
                 self._seed_offsets = [found.start() for found in re.finditer(mark, data)]
             for offset in self._seed_offsets:
                 struct.pack_into("<q", data, offset, seed + 1)
-        return self.stage.run(self.model, calls)
+        return self.stage.attempt(self.model, calls)
 
 
 class _Noise:
@@ -141,6 +145,11 @@ class _Noise:
             if isinstance(node, op.Gelu):
                 error = _same(op.Mul, error, _same(op.Add, op.Abs(node.x, type=error.type), 1.0))
             y = _same(op.Add, y, error)
+        if self._precision.overflows:
+            y = _same(op.Add, y, _same(op.Mul, self._uniform(x), _UNDERFLOW))
+            size = _same(op.Mul, op.Abs(y, type=y.type), self._uniform(x))
+            over = op.Greater(size, Const(_OVERFLOW), type=y.type.with_dtype(DType.BOOL))
+            y = op.SelectV2(over, Const(np.float32(np.nan)), y, type=y.type)
         return y
 
     def _scaled(self, x: Node, noise: float) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -62,6 +63,7 @@ class Session(list[Step]):
         """A's answers on other runtimes; None where one refused."""
         self.spreads: dict[tuple[Precision, int], list[Spread]] = {}
         """By call, how far noise moves each output."""
+        self.noisy_runs: Counter[tuple[Precision, int]] = Counter()
 
     @classmethod
     def of(

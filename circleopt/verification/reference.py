@@ -87,7 +87,7 @@ class Reference:
         self.stage, self.model = stage, Model(source)
         self.sessions: list[Session] = []
         self._target = None if target is None else find_target(target)
-        self._fixed_sizes = fixed_sizes or not getattr(self._target, "resizes", True)
+        self._fixed_sizes = fixed_sizes or not (self._target is None or self._target.resizes)
         self._seconds, self._quick, self._literal = seconds, quick, imported
         self._progress = progress or (lambda _: None)
         arrays = None if data is None else read_arrays(data)
@@ -164,7 +164,8 @@ class Reference:
             subjects.append(Subject(entry, twin, both, converted))
         if not self.model.draws:
             self._warnings.append(_CONSTANT_NOISE)
-        resizes = self.model.module and other.module and not self._fixed_sizes
+        modules = self.model.module, other.module
+        resizes = not self._fixed_sizes and all(m and not m.fixed_sizes for m in modules)
 
         def sessions() -> Iterator[Session]:
             yield from self._recorder.ordinary(subjects)

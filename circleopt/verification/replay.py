@@ -162,4 +162,6 @@ def _placed(difference: Difference, session: Session, runtime: Runtime | None) -
     places = [f"on {runtime.title}"] if runtime else []
     if session.resized or session.kind is not Kind.ORDINARY:
         places.append(f"with {session.title}")
+    if session.resized:
+        places.append("which --fixed-sizes leaves out")
     return f"{difference.fault} ({', '.join(places)})" if places else str(difference.fault)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from circleopt.errors import printable
 from circleopt.module import Module
 from circleopt.types.dtype import Array
 from circleopt.verification.child import RunError
@@ -42,6 +43,7 @@ class Sensitivity:
         self._float16 = any(model.onnx_in_float16 for model in models)
         operators = {name for model in models for name in model.onnx_operators}
         self._onnx_quantizes = any(part in name for name in operators for part in _QUANTIZING)
+        self._has_run = False
         self.failure: str | None = None
         """Why the noisy copy does not run, if so. Fixed tolerances then stand in."""
 
@@ -68,8 +70,10 @@ class Sensitivity:
 
         found = [judged(call) for call in range(len(session))]
         while failing := [call for call, each in enumerate(found) if _fails(each)]:
-            spreads = session.spreads.get((precision, failing[0]))
-            runs = spreads[0].runs if spreads else 0
+            runs = session.noisy_runs[precision, failing[0]]
+            if runs >= _MOST_RUNS and session.kind is Kind.EXTREME and not precision.overflows:
+                precision = precision._replace(overflows=True)
+                continue
             if runs >= _MOST_RUNS or self.failure:
                 return found[: failing[0] + 1]
             chosen = failing if runs < _SHARED_RUNS else failing[:1]
@@ -91,9 +95,15 @@ class Sensitivity:
         except RunError as error:
             if error.timed_out:
                 raise
-            self.failure = str(error)
-            return
+            answers = [str(error)] * len(calls)
+        # Noise may push an index out of its table, which only costs that run.
+        self._has_run |= not all(isinstance(outputs, str) for outputs in answers)
+        if not self._has_run and seed >= _SHARED_RUNS:
+            self.failure = printable(str(answers[0]))
         for call, outputs in zip(calls, answers, strict=True):
+            session.noisy_runs[precision, call] += 1
+            if isinstance(outputs, str):
+                continue
             if spreads := session.spreads.get((precision, call)):
                 for spread, array in zip(spreads, outputs, strict=True):
                     spread.add(array)

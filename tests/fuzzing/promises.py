@@ -105,7 +105,7 @@ class Subject:
     def __init__(self, module, data=None, *, well_conditioned=False):
         self.content = to_bytes(module)
         self.module = module = circleopt.load(self.content)
-        self.reference = Reference(stage, module, data)
+        self.reference = Reference(stage, module, data, quick=True)
         self.runs = self.reference.check(module).ok
         self.changed_by, self.results = [], {self.content: None}
         self._well_conditioned = well_conditioned or None

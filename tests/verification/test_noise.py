@@ -29,6 +29,7 @@ def test_element_is_allowed_what_rounding_does_to_it():
         ("%x / 3.0 > 7.0", "%x * 0.33333334 > 7.0"),
         ("floor(%x / 7.0)", "floor(%x * 0.14285715)"),
         ("exp(%x) / sum(exp(%x), [0], keep_dims=true)", "softmax(%x)"),  # A overflows
+        ("log(exp(%x) * exp(0.5 * %x))", "1.5 * %x"),  # and is clamped to the largest float
         ("arg_max(%x * 0.1 + 0.3, i32[] {0})", "arg_max((%x + 3.0) * 0.1, i32[] {0})"),
     ],
 )
