@@ -123,8 +123,7 @@ def command(
             with files.blaming(source):
                 module, edits = load_for(edits, source, drop_unknown_fields)
                 loaded = Figures.of(module, None if target is None else find_target(target))
-                old_size = os.path.getsize(source)
-                old_size += loaded.weight_bytes if loaded.weight_bytes > old_size else 0  # external
+                old_size = files.stored_size(source)
                 notes = apply_edits(module, edits)
                 files.convert(module, files.format_for(destination, module))
                 summary = optimize(
@@ -139,6 +138,7 @@ def command(
                     data=data,
                     report=report,
                     listeners=[progress],
+                    progress=lambda text: setattr(progress, "activity", text),
                 )._replace(before=loaded)
             progress.activity = "writing"
             files.save(module, destination)

@@ -31,10 +31,12 @@ from circleopt.targets.selection import (
 )
 from circleopt.targets.target import Target, find_target
 from circleopt.validate import guarding
+from circleopt.verification import engines
 from circleopt.verification.verdict import VerificationError
 
 if TYPE_CHECKING:
     from circleopt.report.html import History
+    from circleopt.verification.reference import Options
     from circleopt.verification.samples import Data
     from circleopt.verification.verdict import Verdict
 
@@ -52,6 +54,7 @@ def optimize(
     data: Data | None = None,
     report: Path | None = None,
     listeners: Iterable[PhaseListener] = (),
+    progress: Callable[[str], object] | None = None,
 ) -> Summary:
     """Change `module` into a faster one that gives the same answers.
 
@@ -64,6 +67,7 @@ def optimize(
 
     `verify` compares the result on LiteRT with the module as it was, or with the file that it
     names, on `data` if given. Unless they agree, VerificationError names the pass to blame.
+    `progress` is told of each step of that.
     `report` names a file for an HTML page on the run.
     """
     if isinstance(passes, str) or isinstance(skip, str):
@@ -72,6 +76,8 @@ def optimize(
         raise UsageError("partitioning needs a target")
     if data is not None and not verify:
         raise UsageError("input data is only used to verify")
+    if verify:
+        engines.BUILTIN.require()  # before the work, and not after it
     flags, passes = _split_flags(passes)
     listeners = list(listeners)
     plan = select_passes(passes, skip)
@@ -117,9 +123,10 @@ def optimize(
         changes = _change(module, plan, held, partition, listening)
         if (fitted := shrink(module, held, arena, strip)) and fitted.steps:
             changes["fit_arena"] = len(fitted.steps)
-        verdict = (
-            _compared(original if verify is True else verify, module, data) if verify else None
-        )
+        reference = original if isinstance(verify, bool) else verify
+        options: Options = {"target": target, "progress": progress, "imported": original}
+        options["fixed_sizes"] = module.fixed_sizes or not resizable
+        verdict = _compared(reference, module, data, options) if verify else None
 
     fit = None if target is None else Fit.of(module, target)
     summary = Summary(
@@ -144,7 +151,7 @@ def optimize(
         def change(copy: Module, watchers: Sequence[PhaseListener]) -> object:
             return _change(copy, plan, held, partition, lambda: watchers)
 
-        culprit = first_breaking_change(original, change, data=data)
+        culprit = first_breaking_change(original, change, reference=reference, data=data, **options)
         message = f"{verdict}\n{culprit}" if culprit else str(verdict)
         raise VerificationError(message, verdict, culprit.pass_name if culprit else None)
     return summary
@@ -202,10 +209,12 @@ def _runtimes(module: Module, target: Combined) -> tuple[str, ...]:
     return tuple(each.name for each in kept)
 
 
-def _compared(reference: Module | Path, module: Module, data: Data | None) -> Verdict:
+def _compared(
+    reference: Module | Path, module: Module, data: Data | None, options: Options
+) -> Verdict:
     from circleopt.verification.reference import verify
 
-    verdict = verify(reference, module, data=data)
+    verdict = verify(reference, module, data=data, **options)
     for warning in verdict.warnings:
         warn(warning)
     return verdict

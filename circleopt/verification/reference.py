@@ -88,7 +88,8 @@ class Reference:
         self.sessions: list[Session] = []
         self._target = None if target is None else find_target(target)
         self._fixed_sizes = fixed_sizes or not (self._target is None or self._target.resizes)
-        self._seconds, self._quick, self._literal = seconds, quick, imported
+        self._seconds, self._quick = seconds, quick
+        self._literal = imported if imported and imported.imported else None
         self._progress = progress or (lambda _: None)
         arrays = None if data is None else read_arrays(data)
         self._recorder = Recorder(stage, self.model, arrays, dims or {})
