@@ -45,10 +45,12 @@ class Difference(NamedTuple):
 class Spread:
     """How far noise has moved one output of one call, over the runs so far."""
 
-    def __init__(self, first: Array) -> None:
+    def __init__(self, first: Array, nan_is_unbounded: bool = False) -> None:
         self._first = first
         self.reach = np.zeros(first.size)
         """For each element, its furthest distance from the first run."""
+        if nan_is_unbounded and first.dtype.kind == "f":
+            self.reach[np.isnan(first).reshape(-1)] = np.inf
         self.norm = 0.0
         self.reshapes = False
 

@@ -108,7 +108,7 @@ class Sensitivity:
                 for spread, array in zip(spreads, outputs, strict=True):
                     spread.add(array)
             else:
-                session.spreads[precision, call] = list(map(Spread, outputs))
+                session.spreads[precision, call] = [Spread(x, precision.overflows) for x in outputs]
 
     def _judged(
         self,
