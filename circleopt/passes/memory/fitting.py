@@ -34,6 +34,7 @@ MAC_PRICE = 0.1
 """In the search for the smallest arena, 10% more MACs must save 1% of it."""
 
 TRIALS, FINALISTS = 12, 3
+MAX_BUILT = 12_000  # operators, in all the trials for the smallest arena
 THOROUGH = 15 * QUICK
 MAX_SPLIT_OPERATORS = 5_000  # larger graphs are only planned
 
@@ -77,6 +78,7 @@ class _Trial(NamedTuple):
     macs: int
     recipe: Recipe
     effort: int
+    operators: int
     gaps: int
     """What the plan takes beyond the most that is ever in use."""
 
@@ -122,6 +124,7 @@ class _Search:
     def __init__(self, module: Module, work: int) -> None:
         self.module, self.work = module, work
         self.trials: dict[tuple[Recipe, int], _Trial] = {}
+        self.built = 0
         operators = module.main.operators()
         self.orders = [tuple(range(len(operators)))]
         self.splittable = len(operators) <= MAX_SPLIT_OPERATORS
@@ -140,9 +143,10 @@ class _Search:
         options = [self._choices(order) for order in self.orders if self.splittable]
         if budget is not None and (cheap := self._cheapest(options, budget)):
             return cheap
+        self.built = 0
         finalists = [*whole, *self._smallest(options)]
         for each in sorted(finalists, key=self._promise)[:FINALISTS]:
-            if self._promise(each) < min(map(self._price, finalists)):
+            if self.built < MAX_BUILT and self._promise(each) < min(map(self._price, finalists)):
                 finalists.append(self._polished(each))
         fits = [each for each in finalists if budget is not None and each.required <= budget]
         return min(fits, key=lambda each: each.macs) if fits else min(finalists, key=self._price)
@@ -158,7 +162,7 @@ class _Search:
     def _polished(self, trial: _Trial) -> _Trial:
         """Bands overwrite their input from one end; which end packs better is found by trying."""
         for index, split in list(enumerate(trial.recipe.splits))[:TRIALS]:
-            if split.kind == "bands" and trial.gaps:
+            if split.kind == "bands" and trial.gaps and self.built < MAX_BUILT:
                 splits = list(trial.recipe.splits)
                 splits[index] = split._replace(backward=True)
                 turned = self._tried(trial.recipe._replace(splits=tuple(splits)), QUICK)
@@ -174,8 +178,11 @@ class _Search:
             (head, bound, _), tail = best_plan(demand, effort), demand.persistent()
             required = aligned(max(head, demand.loading()) + tail)
             extra = sum(map(macs, module.main.operators())) - self.work
-            trial = _Trial(required, head + tail, extra, recipe, effort, head - bound)
+            trial = _Trial(
+                required, head + tail, extra, recipe, effort, len(demand.needs), head - bound
+            )
             self.trials[recipe, effort] = trial
+        self.built += self.trials[recipe, effort].operators
         return self.trials[recipe, effort]
 
     def _choices(self, order: tuple[int, ...]) -> _Options:
@@ -205,7 +212,7 @@ class _Search:
         trials: dict[Recipe, _Trial] = {}
         for estimate, index, head, level in ranked:
             best = min((self._price(each)[0] for each in trials.values()), default=np.inf)
-            if len(trials) == TRIALS or estimate >= 1.04 * best:
+            if len(trials) == TRIALS or 2 * self.built > MAX_BUILT or estimate >= 1.04 * best:
                 break
             recipe = options[index].recipe(head, level)
             trials[recipe] = self._tried(recipe, QUICK)
