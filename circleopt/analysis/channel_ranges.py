@@ -16,6 +16,7 @@ from circleopt.types import DType
 from circleopt.types.dtype import Array
 
 ACCUMULATOR_LIMIT = 2**31 - 1
+_CHUNK = 1 << 15  # weights at a time, so that they stay in the cache
 _FLOAT_ERROR = 1e-6  # some kernels scale in float32
 _ADD_ERROR = 0.1  # XNNPACK adds with multipliers of 20 bits
 
@@ -58,22 +59,36 @@ def layer_bounds(
     low, high = (side - stored_zero(n.x) for side in x)
     if reads_padding(n):
         low, high = np.minimum(low, 0), np.maximum(high, 0)
-    taps = offset_weights(weights)
-    depthwise = isinstance(n, op.DepthwiseConv2D)
-    taps = taps.reshape(1 if depthwise else len(taps), -1, taps.shape[-1])
-    rising = np.maximum(taps, 0).sum(1, dtype=np.float64)
-    falling = taps.sum(1, dtype=np.float64) - rising
-    bias = n.bias.array.astype(np.float64) if isinstance(n.bias, Const) else 0.0
-    across = 0 if depthwise else 1
-    least = (rising * low + falling * high).sum(across) + bias
-    most = (rising * high + falling * low).sum(across) + bias
+    middle, reach = _weighted(n, weights, (low + high) / 2, (high - low) / 2)
+    if isinstance(n.bias, Const):
+        middle += n.bias.array
+    least, most = middle - reach, middle + reach
     assert weights.type.quantization
     factor = _scale(n.x) * np.array(weights.type.quantization.scales) / _scale(n)
     # Fixed-point kernels round twice: to a multiple of up to twice the factor, then to an integer.
-    error = 0.5 + np.minimum(factor, 0.5) + _FLOAT_ERROR * factor * np.maximum(-least, most)
-    error = np.where(np.maximum(-least, most) < ACCUMULATOR_LIMIT, error, np.inf)
-    error = np.where((factor >= 0) & (factor < 1), error, np.inf)  # kernels shift left above 1
+    largest = np.maximum(-least, most)
+    error = 0.5 + factor + _FLOAT_ERROR * factor * largest
+    # Sums can overflow, all the more where a factor above 1 shifts them left.
+    error[(largest >= ACCUMULATOR_LIMIT) | ~((factor >= 0) & (factor < 1))] = np.inf
     return _rounded(n, least * factor - error, most * factor + error)
+
+
+def _weighted(n: Node, weights: Const, middle: Array, reach: Array) -> tuple[Array, Array]:
+    """The middle of each sum and how far it can stray, from the same of its terms. Exact."""
+    stored, zero = weights.array, stored_zero(weights)
+    if isinstance(n, op.DepthwiseConv2D):
+        taps = stored.reshape(-1, stored.shape[-1]).astype(np.float64) - zero
+        return taps.sum(0) * middle, np.abs(taps).sum(0) * reach
+    middle, reach = (np.broadcast_to(each, stored.shape[1:]).ravel() for each in (middle, reach))
+    middles, reaches = np.empty(len(stored)), np.empty(len(stored))
+    step = max(1, _CHUNK // max(1, len(middle)))
+    for start in range(0, len(stored), step):
+        rows = slice(start, start + step)
+        taps = stored[rows].reshape(-1, len(middle)).astype(np.float64)
+        if zero:
+            taps -= zero
+        middles[rows], reaches[rows] = taps @ middle, np.abs(taps, out=taps) @ reach
+    return middles, reaches
 
 
 def carried_bounds(n: Node, known: Mapping[Node, Bounds]) -> Bounds | None:
@@ -110,6 +125,6 @@ def _rounded(n: Node, low: Array, high: Array) -> Bounds:
         return any_value(n)
     steps, zero, limits = np.array(clamp) / _scale(n), stored_zero(n), any_value(n)
     # A runtime may round a clamp that lies halfway between two steps either way.
-    least = np.clip(np.ceil(low), *np.ceil(steps - 0.501))
-    most = np.clip(np.floor(high), *np.floor(steps + 0.501))
-    return Bounds(np.clip(least + zero, *limits), np.clip(most + zero, *limits))
+    least = (np.ceil(low) + zero).clip(*(np.ceil(steps - 0.501) + zero).clip(*limits))
+    most = (np.floor(high) + zero).clip(*(np.floor(steps + 0.501) + zero).clip(*limits))
+    return Bounds(least, most)

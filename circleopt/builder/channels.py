@@ -33,7 +33,7 @@ def is_layer(n: Node) -> TypeGuard[Layer]:
     """Whether `n` has plain constant weights, with a slice and a bias for each result channel."""
     if not isinstance(n, Layer) or not isinstance(weights := n.operands[1], Const):
         return False
-    if weights.type.rank != (2 if isinstance(n, op.FullyConnected) else 4):
+    if 0 in weights.shape or weights.type.rank != (2 if isinstance(n, op.FullyConnected) else 4):
         return False
     if isinstance(n, op.FullyConnected) and n.weights_format.name != "DEFAULT":
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
@@ -54,11 +55,11 @@ def remove_dead_channels(graph: Graph, context: Context) -> bool:
     lanes = MICRO_LANES if context.target.name == "tflite-micro" else LANES
     streams = _streams(operators)
     stream_of = {tensor: stream for stream in streams for tensor in stream.tensors}
-    bounds = _bounds(operators) if streams else {}
+    bounds = _bounds(operators, stream_of)
     for stream in reversed(streams):
         _choose_channels(stream, stream_of, bounds, lanes)
     remade: dict[Node, Node] = {}
-    for node in operators:
+    for node in operators if any(stream.kept is not None for stream in streams) else ():
         new = node
         if _mixes_channels(node) and (read := stream_of.get(node.x)) and read.kept is not None:
             new = _reading(node, read, bounds, remade[node.x])
@@ -117,9 +118,10 @@ def _streams(operators: list[Node]) -> list[_Stream]:
     return streams
 
 
-def _bounds(operators: list[Node]) -> dict[Node, Bounds]:
+def _bounds(operators: list[Node], wanted: Container[Node]) -> dict[Node, Bounds]:
+    """Of the `wanted` tensors. Any other may have every value of its type."""
     known: dict[Node, Bounds] = {}
-    for n in filter(is_8_bit, operators):
+    for n in (each for each in operators if each in wanted):
         if _is_8_bit_layer(n):
             aligned = _mixes_channels(n) or channel_operands(n)
             x = known.get(n.x) if aligned else None
