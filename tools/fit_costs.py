@@ -28,6 +28,7 @@ IMAGES = [
     (1, 64, 64, 4),
     (1, 7, 7, 160),
 ]
+THIN_IMAGES = [(1, 96, 96, 1), (1, 128, 128, 3)]
 
 
 def floats(*shape):
@@ -66,7 +67,8 @@ def others(x):
     yield from (op.Reshape(x, i32([-1, depth])), op.Squeeze(x, squeeze_dims=[0]))
     yield op.DepthToSpace(x, block_size=2)
     margins = i32([[0, 0], [1, 1], [1, 1], [0, 0]])
-    yield from (op.Pad(x, margins), op.PadV2(x, margins, Const(1.0)), op.MirrorPad(x, margins))
+    yield op.Pad(x, i32([[0, 0], [1, 1], [1, 1], [0, 1]]))
+    yield from (op.PadV2(x, margins, Const(1.0)), op.MirrorPad(x, margins))
     yield op.ResizeNearestNeighbor(x, i32([2 * height, 2 * width]))
     yield from (op.BroadcastTo(x, i32([2, *shape[1:]])), op.Tile(x, i32([1, 1, 2, 1])))
     yield op.StridedSlice(x, i32([0] * 4), i32(shape), i32([1, 2, 2, 1]))
@@ -78,6 +80,16 @@ def others(x):
         )
         yield op.SplitV(x, i32([1, size - 1]), i32(axis), num_splits=2)
         yield op.Gather(x, i32(range(size)[::-1]), axis=axis)
+
+
+def thin(x):
+    """With few channels, it shows what each row costs."""
+    depth = x.type.shape[3]
+    yield from (op.Conv2D(x, floats(outputs, 3, 3, depth), floats(outputs)) for outputs in (8, 32))
+    yield from (op.Concatenation([x] * count, axis=3) for count in (2, 4, 8))
+    yield op.Pad(x, i32([[0, 1], [0, 0], [2, 2], [0, 0]]))
+    yield op.StridedSlice(x, i32([0] * 4), i32(x.type.shape), i32([1, 2, 2, 1]))
+    yield op.Transpose(x, i32([0, 2, 1, 3]))
 
 
 def in_int8(layer):
@@ -96,10 +108,10 @@ def in_int8(layer):
 
 def probes():
     """Operators, each on inputs and constants of its own."""
-    for shape, family in product(IMAGES, (layers, others)):
+    for shape, family in [*product(IMAGES, (layers, others)), *product(THIN_IMAGES, [thin])]:
         for node in family(Input(name="x", type=Type("f32", shape))):
             yield typed(node)
-            if family is layers and isinstance(node.operands[1], Const):
+            if hasattr(node, "bias") and isinstance(node.operands[1], Const):
                 yield typed(in_int8(node))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from circleopt.driver.flags import add_profile_data, edit_interface
 from circleopt.driver.memory import shrink, target_for
 from circleopt.driver.promises import GuardedRun
-from circleopt.driver.stages import Plan, reason_to_leave, select_passes
+from circleopt.driver.stages import Plan, reason_to_leave, select_passes, spare_bytes
 from circleopt.errors import CircleOptWarning, UsageError, warn
 from circleopt.files import Path, blaming, require_writable, write_atomically
 from circleopt.module import Module
@@ -109,6 +109,8 @@ def optimize(
         held = _held(without_internal(module), target, named=passes is not None)
         resizable = plan.resizable and held.resizes and not module.fixed_sizes
         plan = plan._replace(legalizes=target is not None, resizable=resizable)
+        if passes is None:
+            plan = plan._replace(spare_bytes=spare_bytes(module))
         if strip and held.firmware and not module.imported:
             plan = plan._replace(forbidden=frozenset(OPERATORS.keys() - stored.operators))
         histories: list[History] = []

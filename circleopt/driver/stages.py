@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ class Plan(NamedTuple):
     resizable: bool = False
     """Whether the result must stay right when callers resize its inputs."""
     may_fix_sizes: bool = True
+    spare_bytes: float = math.inf
+    """How much larger the passes may make the file."""
     forbidden: frozenset[str] = frozenset()
     """Kinds of operator that no pass may make."""
     repairs: Mapping[Target, Container[object]] = {}
@@ -56,11 +59,17 @@ def select_passes(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> P
     return Plan([infer_shapes, *named] if chosen else []).without(skipped)
 
 
+def spare_bytes(module: Module) -> float:
+    """A file may grow by 2%, less a margin for the estimates; a tiny one by a few operators."""
+    blobs = {blob for graph in module.graphs for blob in graph.constants}
+    return math.inf if module.imported else max(0.015 * sum(blob.size for blob in blobs), 2048)
+
+
 def run_stages(
     module: Module, plan: Plan, context: Context, listeners: Sequence[PhaseListener]
 ) -> bool:
     """Returns whether the target has made the declared sizes binding."""
-    context.forbidden, bound = plan.forbidden, False
+    context.forbidden, context.spare_bytes, bound = plan.forbidden, plan.spare_bytes, False
     entries = module.entry_graphs()
     resized = set(entries) if plan.resizable else set()
     for graph in _safe_graphs(module):
@@ -119,7 +128,8 @@ def _fix_sizes_if_worthwhile(
 
     def again(subject: Graph, checks: bool) -> Graph:
         own = context if subject is graph else Context([subject], target)
-        own.forbidden, heard = plan.forbidden, listeners if subject is graph else ()
+        own.forbidden, own.spare_bytes = plan.forbidden, context.spare_bytes
+        heard = listeners if subject is graph else ()
         if not checks or PhaseRunner(subject, listeners=heard, context=own).run([fixing(axes)]):
             with resizable_axes(subject, inputs=checks):
                 _run_on(subject, plan, own, heard)

@@ -17,7 +17,9 @@ from circleopt.passes.simplify import (
     infer_shapes, litert_inplace_workaround, pads, quantized, reshapes, sharing, slices, transposes,
     views,
 )  # fmt: skip
-from circleopt.passes.tune import attention_heads, split_convolutions, subpixel
+from circleopt.passes.tune import (
+    attention_heads, narrow_convolutions, rows, split_convolutions, subpixel,
+)  # fmt: skip
 from circleopt.rewriting.runner import Pass
 
 GENERAL: tuple[Pass, ...] = (
@@ -111,9 +113,11 @@ TUNE: tuple[Pass, ...] = (
     subpixel.fuse_upsampling_with_conv,
     subpixel.replace_transpose_conv_with_subpixel,
     split_convolutions.split_grouped_convolution,
-    split_convolutions.split_narrow_convolution,
+    narrow_convolutions.fold_columns_into_channels,
+    narrow_convolutions.split_narrow_convolution,
     split_convolutions.turn_column_image,
     split_convolutions.split_wide_depthwise,
+    rows.pad_whole_rows,
 )
 """These follow once nothing is left to fold, and only where the target's cost falls."""
 

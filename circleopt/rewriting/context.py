@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -9,6 +10,7 @@ from circleopt.analysis.rounding import Rounding
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.nodes import Node, Out, View
 from circleopt.nodes.base import unattached
+from circleopt.shape_infer import typed
 from circleopt.targets.cost import generic_cost
 from circleopt.targets.kernels import Kernels
 from circleopt.targets.selection import Combined, plain_target
@@ -30,6 +32,8 @@ class Context:
         self.saving_kinds: set[str] = set()
         """The kinds that some rewrite has made to take the place of more operators."""
         self.other_kinds: set[str] = set()
+        self.spare_bytes = math.inf
+        """How much larger the file may still get."""
         self.fits_memory: Callable[[], bool] | None = None
         self.can_legalize: Callable[[Node, Graph], bool] = lambda node, graph: False
         """Once the legalizer has run, no pass may make work for it."""
@@ -67,6 +71,10 @@ class Context:
             return True
         before = sum(map(self.target.leaves_delegate, gone))
         return outside <= before or (before > 0 and self.is_cheaper(gone, made))
+
+    def cost_of(self, root: Node) -> float:
+        """The cost of the operators that a proposal would add."""
+        return sum(self.target.cost(n) for n in unattached([typed(root)]) if n.code)
 
     def is_cheaper(self, gone: Sequence[Node], made: Sequence[Node]) -> bool:
         """Whether the lead gains clearly, and no other device that has prices loses much."""

@@ -11,6 +11,7 @@ from typing import Any
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints, is_weight
 from circleopt.analysis.shapes import rank_of, shape_of
+from circleopt.analysis.windows import margins_of
 from circleopt.analysis.work import macs
 from circleopt.nodes import Node
 from circleopt.targets import constraints as c
@@ -44,7 +45,9 @@ _ALSO_8_BITS = (
 _LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected)
 _CUSTOM = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 
-_LANES = 16  # a kernel computes this many output channels at a time, needed or not
+# A kernel computes this many output channels at a time, needed or not: NEON, AVX2 and AVX-512.
+_LANES = (8, 16, 32)
+_INT8_DEPTH = 8  # and an integer kernel reads this many input channels at a time
 _DEPTHWISE_TAPS = (9, 25)  # past the last, each channel is a convolution of its own
 
 
@@ -166,8 +169,8 @@ _OPERATORS: Operators = {
 }
 
 
-def _padded(count: int) -> int:
-    return -(-count // _LANES) * _LANES
+def _padded(count: int) -> float:
+    return sum(-(-count // lanes) * lanes for lanes in _LANES) / len(_LANES)
 
 
 def _layer_work(n: Any) -> Work:
@@ -191,10 +194,18 @@ def _layer_work(n: Any) -> Work:
         tile = next(tile for tile in _DEPTHWISE_TAPS if tile >= taps)
         work = pixels * tile * _padded(outputs)
         return Work(f"depthwise {tile}", work, bytes_moved(n), image[1])
+    depth += 0 if n.filter.type.dtype.is_float else -depth % _INT8_DEPTH
     work = pixels * groups * taps * depth * _padded(-(-outputs // groups))
     return Work(
         "conv" if groups == 1 else "grouped conv", work, bytes_moved(n), pixels * groups * taps
     )
+
+
+def _joins_convolution(n: op.Pad) -> bool:
+    """XNNPACK gives the Pad of an image to the one convolution that reads it."""
+    margins, layers = margins_of(n.paddings) or [], (op.Conv2D, op.DepthwiseConv2D)
+    spatial = len(margins) == 4 and not any(margins[0] + margins[3])
+    return spatial and [isinstance(user, layers) for user, _ in n.uses] == [True]
 
 
 def _delegated_work(n: Node) -> Work:
@@ -203,6 +214,9 @@ def _delegated_work(n: Node) -> Work:
             return _layer_work(n)
         case op.View():
             return Work("view")
+        case op.Pad():
+            pixels = math.prod(typical_sizes(n)[:-1])
+            return Work("view") if _joins_convolution(n) else Work("pad", 0, bytes_moved(n), pixels)
         case op.Movement():
             kernel = "transpose" if isinstance(n, op.Transpose) else "copy"
             return Work(kernel, 0, bytes_moved(n), rows_copied(n))
@@ -225,7 +239,8 @@ def _builtin_work(n: Node) -> Work:
         return Work("builtin copy", 0, bytes_moved(n), rows_copied(n))
     if count := macs(n):
         return Work("builtin layer", count, bytes_moved(n))
-    return Work(f"builtin/{n.code.lower()}", 0, bytes_moved(n))
+    rows = math.prod(typical_sizes(n.results[0])[:-1]) if n.results else 0
+    return Work(f"builtin/{n.code.lower()}", 0, bytes_moved(n), rows)
 
 
 def work(n: Node) -> Work:

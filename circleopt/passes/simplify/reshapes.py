@@ -26,6 +26,7 @@ from circleopt.types import Shape
 
 _LARGEST_REGION = 64
 _MOST_READERS = 256
+_SLOWER = 2  # times the cost, as when a Pad gets short rows
 
 Offer = tuple[Node, Node, Shape]
 """An operator, one of its operands or itself, and a new shape for that."""
@@ -152,7 +153,8 @@ def _is_allowed(n: Node, form: Form, context: Context) -> bool:
         if x and not x.graph
     ]
     fits = replacement.type.shape == form.result
-    return fits and context.permits(n, map(typed, made))
+    slower = context.target.cost(replacement) > _SLOWER * context.target.cost(n)
+    return fits and not slower and context.permits(n, map(typed, made))
 
 
 def _take_form(n: Node, form: Form, context: Context) -> bool:

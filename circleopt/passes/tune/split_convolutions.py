@@ -12,7 +12,7 @@ from circleopt.nodes import Act, Node, Padding, i32
 from circleopt.nodes.base import unattached
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import f32
-from circleopt.passes.fuse.weights import bias_of, is_grouped, movable_shape, rearranged
+from circleopt.passes.fuse.weights import bias_of, movable_shape, rearranged
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import rewrite
 from circleopt.shape_infer import typed
@@ -25,42 +25,6 @@ def _has_unit_strides(n: op.Conv2D | op.DepthwiseConv2D) -> bool:
     return n.stride_h == n.stride_w == 1
 
 
-@rewrite(op.Conv2D, inexact=True, only_if_cheaper=True)
-def split_narrow_convolution(n: op.Conv2D) -> Node | None:
-    """Give each filter column of a convolution with few outputs a channel, then add them up."""
-    outputs, height, width, inputs = n.filter.type.static_shape or (0, 0, 0, 0)
-    if not outputs or width < 3 or width % 2 == 0:
-        return None
-    if not _has_unit_strides(n) or is_grouped(n) or not movable_shape(n):
-        return None
-    match n.type.shape, n.x.type.shape:
-        case [batch, rows, _, _], [_, _, int(columns), _]:
-            row_shape = batch, rows, columns * width, outputs
-        case _:
-            return None
-    # Only the last step adds the bias, so it may pad with zeros as the whole did.
-    partial = n.with_fields(
-        filter=rearranged(
-            n, (width * outputs, height, 1, inputs), lambda w: w.transpose(2, 0, 1, 3)
-        ),
-        bias=f32(np.zeros(width * outputs)),
-        fused_activation_function=Act.NONE,
-        dilation_w_factor=1,
-    )
-    if (spread := reshape(partial, row_shape)) is None:
-        return None
-    # Laid out along the row, the next term of a sum is one pixel and one filter column further.
-    return op.DepthwiseConv2D(
-        spread,
-        f32(np.ones((1, 1, width, outputs))),
-        n.bias,
-        padding=n.padding,
-        stride_w=width,
-        dilation_w_factor=width * n.dilation_w_factor + 1,
-        fused_activation_function=n.fused_activation_function,
-    )
-
-
 @rewrite(op.DepthwiseConv2D, inexact=True, only_if_cheaper=True)
 def split_wide_depthwise(n: op.DepthwiseConv2D, context: Context) -> Node | None:
     """Turn a large depthwise filter into the sum of its even and its odd rows."""
@@ -69,8 +33,7 @@ def split_wide_depthwise(n: op.DepthwiseConv2D, context: Context) -> Node | None
     if shape_of(n.x)[-1:] != shape_of(n.filter)[-1:]:
         return None
 
-    def cost(total: Node) -> float:
-        return sum(context.target.cost(x) for x in unattached([total]) if x.code)
+    cost = context.cost_of
 
     def cheapest(part: op.DepthwiseConv2D) -> Node:
         halves = _halves(part)
