@@ -15,6 +15,8 @@ from circleopt.types import Blob, Dim, DType, Type
 
 PROTECTING_ATTRIBUTES = ("compiler", "external_symbol", "skip_optimization")
 
+STEM_LENGTH = 32  # for naming new tensors; converters write names of hundreds of bytes
+
 
 class FunctionType(NamedTuple):
     inputs: tuple[Type, ...]
@@ -179,7 +181,7 @@ class Graph:
             if replacement.graph is None
         }
         stem = next((result.name for result in old.results if result.name), old.code.lower())
-        added = self.add(*new, position=old.position, stem=stem)
+        added = self.add(*new, position=old.position, stem=stem[-STEM_LENGTH:])
         if provenance := {k: v for k, v in old.extras.items() if k == "operator_slot"}:
             for node in added:
                 if node.code:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from circleopt.analysis.footprint import footprint
 from circleopt.errors import UsageError
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
@@ -23,6 +24,7 @@ from circleopt.shape_infer.arrays import suits
 from circleopt.targets.target import Target
 
 _WORTH_FIXING = 0.95  # of the cost
+_WORTH_ALL_BYTES = 0.2  # of the cost; a smaller gain gets a smaller share of the spare bytes
 _LEAST_GAIN = 10  # times what the checks cost
 
 
@@ -61,8 +63,8 @@ def select_passes(passes: Iterable[str | Pass] | None, skip: Iterable[str]) -> P
 
 def spare_bytes(module: Module) -> float:
     """A file may grow by 2%, less a margin for the estimates; a tiny one by a few operators."""
-    blobs = {blob for graph in module.graphs for blob in graph.constants}
-    return math.inf if module.imported else max(0.015 * sum(blob.size for blob in blobs), 2048)
+    largest = max(map(footprint, module.graphs))  # graphs may share their weights
+    return math.inf if module.imported else max(0.015 * largest, 2048)
 
 
 def run_stages(
@@ -93,7 +95,12 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
 
         changed = run([infer_shapes, *legalizer.STORAGE])
         last = [legalizer.separate_outputs, legalizer.legalize]
+    ceiling = footprint(graph) + context.spare_bytes
     changed |= run(general)
+    context.spare_bytes = ceiling - footprint(graph)
+    if 0 < context.spare_bytes < math.inf:
+        cost = sum(map(context.target.cost, graph.operators()))
+        context.byte_price = _WORTH_ALL_BYTES * cost / context.spare_bytes
     # Each later stage has the general passes tidy up after it, if it has changed anything.
     if run([expand_internal_operators, *plan.tune, *last]):
         changed = True

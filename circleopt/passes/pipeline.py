@@ -98,7 +98,6 @@ GENERAL: tuple[Pass, ...] = (
     hoisting.hoist_average,
     hoisting.sink_resize,
     pads.substitute_padv2_to_pad,
-    gathers.replace_mirror_pad,
     gathers.merge_into_gather,
     slices.prefer_slice,
     reshapes.remove_reshape_pairs,
@@ -110,6 +109,7 @@ GENERAL: tuple[Pass, ...] = (
 )
 
 TUNE: tuple[Pass, ...] = (
+    rows.replace_mirror_pad,
     subpixel.fuse_upsampling_with_conv,
     subpixel.replace_transpose_conv_with_subpixel,
     split_convolutions.split_grouped_convolution,
@@ -118,6 +118,7 @@ TUNE: tuple[Pass, ...] = (
     split_convolutions.turn_column_image,
     split_convolutions.split_wide_depthwise,
     rows.pad_whole_rows,
+    rows.join_gathered_runs,
 )
 """These follow once nothing is left to fold, and only where the target's cost falls."""
 

@@ -34,6 +34,8 @@ class Context:
         self.other_kinds: set[str] = set()
         self.spare_bytes = math.inf
         """How much larger the file may still get."""
+        self.byte_price = 0.0
+        """The cost that a proposal must save for each byte, so that the bytes go to large gains."""
         self.fits_memory: Callable[[], bool] | None = None
         self.can_legalize: Callable[[Node, Graph], bool] = lambda node, graph: False
         """Once the legalizer has run, no pass may make work for it."""
@@ -71,6 +73,13 @@ class Context:
             return True
         before = sum(map(self.target.leaves_delegate, gone))
         return outside <= before or (before > 0 and self.is_cheaper(gone, made))
+
+    def affords(self, growth: int, gone: Sequence[Node], made: Sequence[Node]) -> bool:
+        if growth > 0 and self.only_if_cheaper:
+            saved = sum(map(self.target.cost, gone)) - sum(map(self.target.cost, made))
+            if saved < growth * self.byte_price:
+                return False
+        return growth <= max(self.spare_bytes, 0)
 
     def cost_of(self, root: Node) -> float:
         """The cost of the operators that a proposal would add."""

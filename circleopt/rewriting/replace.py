@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from circleopt.analysis.footprint import growth
 from circleopt.analysis.quantization import reinterprets
 from circleopt.errors import InternalError
 from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape, SplitV
@@ -15,7 +16,6 @@ from circleopt.rewriting.context import Context
 from circleopt.shape_infer import typed
 from circleopt.types import DType
 
-_BYTES_PER_NODE = 64  # its tables in a flatbuffer
 _PATTERN_REACH = 64  # nodes; no pattern looks further above its root
 
 
@@ -62,8 +62,8 @@ def try_replace(
     else:
         accepted = context.permits(old, added) and context.is_worthwhile(gone, made)
         accepted = accepted and _suits_users(old, replacements, context)
-    growth = _growth(gone, added, kept)
-    if not accepted or (growth > context.spare_bytes and not legalizing):
+    more = growth(gone, added, kept)
+    if not accepted or not (legalizing or context.affords(more, gone, made)):
         return False
     context.rounding.forget_if_shared(old, replacements)
     undo = graph.checkpoint() if context.fits_memory and context.only_if_cheaper else None
@@ -71,7 +71,7 @@ def try_replace(
     if undo and context.fits_memory and not context.fits_memory():
         undo()
         return False
-    context.spare_bytes -= 0 if legalizing else growth
+    context.spare_bytes -= 0 if legalizing else more
     kinds = context.saving_kinds if len(made) < len(gone) else context.other_kinds
     kinds.update(node.code for node in made)
     return True
@@ -89,19 +89,6 @@ def _dying_with(old: Node, kept: set[Node | None]) -> list[Node]:
                 dead.add(x)
                 found.append(x)
     return [node for node in found if node.code]
-
-
-def _growth(gone: Sequence[Node], added: Sequence[Node], kept: set[Node | None]) -> int:
-    """About how many bytes the file gains."""
-    dead, held = set(gone), gone[0].graph.constants if gone else {}
-    read = {x for node in gone for x in node.operands if isinstance(x, Const) and x not in kept}
-    freed = {x.data for x in read if all(dead.issuperset(each.users) for each in held[x.data])}
-    stored = {node.data for node in added if isinstance(node, Const)}
-    constants = sum(blob.size for blob in stored - held.keys()) - sum(
-        b.size for b in freed - stored
-    )
-    name = max((len(node.name) for node in gone), default=0)  # a new tensor is named after the old
-    return constants + (len(added) - len(gone) - len(read)) * (_BYTES_PER_NODE + name)
 
 
 def _suits_users(old: Node, replacements: Sequence[Node], context: Context) -> bool:

@@ -224,24 +224,3 @@ def _along(rows: _Rows, sizes: tuple[int, ...], axis: int) -> Array | None:
     all_rows = np.arange(lead * sizes[axis] * parts).reshape(lead, -1, parts)
     inside = indices.max() < sizes[axis]
     return indices if inside and (all_rows[:, indices] == found).all() else None
-
-
-@rewrite(op.MirrorPad)
-def replace_mirror_pad(n: op.MirrorPad) -> Node | None:
-    """Replace a MirrorPad by a Gather for each padded axis, which is many times faster."""
-    margins, sizes = ints(n.paddings), n.x.type.shape
-    if n.type.dtype is not DType.FLOAT32 or not margins or not sizes:
-        return None
-    reflects = n.mode is op.MirrorPadMode.REFLECT
-    result = n.x
-    for axis, size in reversed(list(enumerate(sizes))):
-        before, after = margins[2 * axis : 2 * axis + 2]
-        if not before and not after:
-            continue
-        if not isinstance(size, int) or max(before, after) + reflects > size:
-            return None
-        if size > _MOST_ROWS or axis == len(sizes) - 1:
-            return None
-        indices = np.pad(np.arange(size), (before, after), "reflect" if reflects else "symmetric")
-        result = _gather(result, indices, axis)
-    return result

@@ -22,7 +22,7 @@ from circleopt.shape_infer import typed
 from circleopt.types import Quantization, Type, dim
 from circleopt.types.dtype import Array
 
-_FACTORS = (2, 3, 4, 6, 8, 16)
+_FACTORS = (1, 2, 3, 4, 6, 8, 16)
 _FULL_VECTOR = 32  # channels
 
 
@@ -70,43 +70,42 @@ def _cheapest(forms: Iterable[Node | None], context: Context) -> Node | None:
 def split_narrow_convolution(n: op.Conv2D, context: Context) -> Node | None:
     """Deal a narrow convolution's filter columns out to more channels, then add those up."""
     outputs, _, width, _ = movable_shape(n) or (_FULL_VECTOR, 0, 0, 0)
-    if outputs >= _FULL_VECTOR // 2 or n.stride_w != 1 or not (rows := _rows_of(n)):
+    if outputs >= _FULL_VECTOR // 2 or not (rows := _rows_of(n)):
         return None
-    counts = {count for count in (*_FACTORS, width) if 1 < count <= min(width, _FULL_VECTOR)}
-    return _cheapest((_dealt_out(n, rows, count) for count in sorted(counts)), context)
+    counts = (count for count in range(2, _FULL_VECTOR + 1) if width % count == 0)
+    return _cheapest((_dealt_out(n, rows, count) for count in counts), context)
 
 
 def _dealt_out(n: op.Conv2D, rows: _Rows, count: int) -> Node | None:
-    """Part `j` has the filter columns j, j + count, ..., and is read `j` columns further on."""
+    """Each part of the filter gives a term of the sum, `lag` pixels after the part before it."""
     outputs, height, width, inputs = n.filter.type.declared_sizes()
-    taps, step = -(-width // count), n.dilation_w_factor
-    spare = taps * count - width
+    taps = width // count
+    lag, between_pixels = divmod(taps * n.dilation_w_factor, n.stride_w)
+    if between_pixels:
+        return None
 
     def parts(weights: Array) -> Array:
-        whole = np.pad(weights, [(0, 0), (0, 0), (0, spare), (0, 0)])
-        return whole.reshape(outputs, height, taps, count, inputs).transpose(3, 0, 1, 2, 4)
+        return weights.reshape(outputs, height, count, taps, inputs).transpose(2, 0, 1, 3, 4)
 
-    left, right = rows.margins[2]
     partial = typed(
         n.with_fields(
-            x=_padded(rows.image, rows.margins[1], (left, right + spare * step)),
+            x=_padded(rows.image, rows.margins[1], rows.margins[2]),
             filter=rearranged(n, (count * outputs, height, taps, inputs), parts),
             bias=f32(np.zeros(count * outputs)),
             padding=Padding.VALID,
             fused_activation_function=Act.NONE,
-            dilation_w_factor=count * step if taps > 1 else 1,
         )
     )
     *leading, columns, _ = shape_of(partial)
     spread = reshape(partial, [*leading, dim.mul(columns, count), outputs])
-    # Laid out along the row, the next term of a sum is one pixel and one part further.
+    # Laid out along the row, the next term of a sum is `lag` pixels and one part further.
     return spread and op.DepthwiseConv2D(
         spread,
         f32(np.ones((1, 1, count, outputs))),
         n.bias,
         padding=Padding.VALID,
         stride_w=count,
-        dilation_w_factor=count * step + 1,
+        dilation_w_factor=count * lag + 1,
         fused_activation_function=n.fused_activation_function,
     )
 
@@ -123,7 +122,7 @@ def fold_columns_into_channels(n: op.Conv2D, context: Context) -> Node | None:
     # An integer layer's sums stay exact. One that rounds its float operand is left alone.
     if n.x.type.dtype is not filter.type.dtype or not (rows := _rows_of(n)):
         return None
-    return _cheapest((_folded(n, filter, bias, rows, count) for count in (1, *_FACTORS)), context)
+    return _cheapest((_folded(n, filter, bias, rows, count) for count in _FACTORS), context)
 
 
 def _folded(n: op.Conv2D, filter: Const, bias: Const, rows: _Rows, count: int) -> Node | None:
@@ -144,7 +143,9 @@ def _folded(n: op.Conv2D, filter: Const, bias: Const, rows: _Rows, count: int) -
     shape = count * outputs, height, taps, span * inputs
 
     def shifted() -> Array:
-        wide = np.full((count, outputs, height, taps * span, inputs), stored_zero(filter))
+        wide = np.full(
+            (count, outputs, height, taps * span, inputs), stored_zero(filter), filter.array.dtype
+        )
         for index in range(count):
             wide[index, :, :, lead + index * n.stride_w :][:, :, :width] = filter.array
         return wide

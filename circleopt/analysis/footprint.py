@@ -1,0 +1,34 @@
+"""About how many bytes a graph takes in a flatbuffer, without writing one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from circleopt.graph import STEM_LENGTH, Graph
+from circleopt.nodes import Const, Node
+
+_TENSOR_BYTES = 48  # its table, shape and name's length
+_OPERATOR_BYTES = 48  # its table, options and lists of tensors
+
+
+def _tables(n: Node, name_length: int) -> int:
+    return _TENSOR_BYTES + name_length + _OPERATOR_BYTES * bool(n.code)
+
+
+def footprint(graph: Graph) -> int:
+    return sum(blob.size for blob in graph.constants) + sum(
+        _tables(n, len(n.name)) for n in graph.nodes
+    )
+
+
+def growth(gone: Sequence[Node], added: Sequence[Node], kept: set[Node | None]) -> int:
+    """What the footprint gains when `added`, which read `kept`, take the place of `gone`."""
+    dead, held = set(gone), gone[0].graph.constants if gone else {}
+    read = {x for n in gone for x in n.operands if isinstance(x, Const) and x not in kept}
+    read = {x for x in read if dead.issuperset(x.users)}
+    freed = {x.data for x in read if read.issuperset(held[x.data])}
+    stored = {n.data for n in added if isinstance(n, Const)}
+    gained = sum(blob.size for blob in stored - held.keys())
+    gained += sum(_tables(n, len(n.name) or STEM_LENGTH) for n in added)
+    lost = sum(blob.size for blob in freed - stored)
+    return gained - lost - sum(_tables(n, len(n.name)) for n in (*gone[1:], *read))
