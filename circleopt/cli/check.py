@@ -39,6 +39,8 @@ def command(model: str, target: str | None, as_json: bool, drop_unknown_fields: 
         click.echo(printable(str(fault)))
     for line in targets.rejection_lines(findings.rejections, findings.fixable, target or ""):
         click.echo(line)
+    for line in targets.fixed_shape_lines(findings.spared_by_fixed_shapes):
+        click.echo(line)
     for line in use.lines() if use and findings.ok else ():
         click.echo(line)
     counts = {"problem": len(findings.problems), "warning": len(findings.warnings)}

@@ -102,6 +102,7 @@ def command(
     from circleopt import files
     from circleopt.cli.progress import ProgressBar
     from circleopt.cli.summary import summary_lines
+    from circleopt.driver.fixed_shapes import spared_by_fixed_shapes
     from circleopt.driver.optimize import optimize
     from circleopt.files.paths import extension
     from circleopt.formats import c_source
@@ -142,6 +143,9 @@ def command(
                 )._replace(before=loaded)
             progress.activity = "writing"
             files.save(module, destination)
+            if target and (fit := summary.target) and (as_json or not quiet):
+                spared = spared_by_fixed_shapes(module, target, len(fit.rejections))
+                summary = summary._replace(target=fit._replace(spared_by_fixed_shapes=spared))
     except VerificationError as error:
         click.echo(f"{error}\nerror: {destination} was not written", err=True)
         if as_json:

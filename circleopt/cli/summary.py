@@ -10,6 +10,8 @@ from circleopt.errors import printable
 from circleopt.report.inspection import byte_text
 from circleopt.report.summary import Summary
 
+_GROWN = 1.02
+
 
 def summary_lines(
     summary: Summary, file_bytes: tuple[int, int], *, per_pass: bool, partitioned: bool
@@ -29,6 +31,9 @@ def summary_lines(
         yield f"{label:12}{text(old):>11}{text(new):>11}{change}"
     yield ""
     yield from _requirement_lines(summary)
+    if file_bytes[1] > _GROWN * file_bytes[0] and (fit := summary.target) and fit.replaced:
+        kinds = ", ".join(fit.replaced)
+        yield f"the file grows to hold what replaces these, which {fit.name} rejected: {kinds}"
     if per_pass and summary.passes:
         yield "\nchanges  pass"
         yield from (f"{count:7,}  {name}" for name, count in summary.passes.items())

@@ -30,12 +30,19 @@ def rejection_lines(
 def fit_lines(fit: Fit, partitioned: bool) -> Iterator[str]:
     """The end of the summary of `circleopt IN OUT --target`."""
     if fit.rejections:
-        yield f"{_count(len(fit.rejections), 'operator')} still won't run on {fit.name}:"
+        fate = "left outside the delegate of" if fit.delegate else "still won't run on"
+        yield f"{_count(len(fit.rejections), 'operator')} {fate} {fit.name}:"
         yield from _groups(fit.rejections, limit=BRIEF)
+        yield from fixed_shape_lines(fit.spared_by_fixed_shapes)
     else:
         yield f"{fit.name} runs every operator"
     if partitioned:
         yield from _region_lines(fit)
+
+
+def fixed_shape_lines(spared: int) -> Iterator[str]:
+    if spared:
+        yield f"fixed input sizes would remove {spared} of them: use --dim or --input-shape"
 
 
 def _region_lines(fit: Fit) -> Iterator[str]:

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from circleopt import files, validate
+from circleopt.driver.fixed_shapes import spared_by_fixed_shapes
 from circleopt.driver.optimize import optimize
 from circleopt.errors import Problem
 from circleopt.module import Module
@@ -22,6 +23,8 @@ class Findings(NamedTuple):
     warnings: list[Problem]
     fixable: set[Problem]
     """The rejections that optimizing for the target would fix."""
+    spared_by_fixed_shapes: int = 0
+    """How many of the others would go if the inputs had no dynamic axes."""
 
     @property
     def problems(self) -> list[Problem]:
@@ -39,7 +42,9 @@ class Findings(NamedTuple):
         ]
         for entry, rejection in zip(problems[len(self.faults) :], self.rejections, strict=True):
             entry["fixable"] = rejection in self.fixable
-        return {"ok": self.ok, "problems": problems}
+        spared = self.spared_by_fixed_shapes
+        hint = {"spared_by_fixed_shapes": spared} if spared else {}
+        return {"ok": self.ok, "problems": problems, **hint}
 
 
 def check(
@@ -66,15 +71,10 @@ def check(
         with suppress(Exception) if faults else nullcontext():
             rejected = rejections(module := without_internal(module), target)
     refusals = [problem for problem in rejected if not problem.warning]
-    return Findings(
-        faults,
-        refusals,
-        [problem for problem in found + rejected if problem.warning],
-        _fixable(module, target) if target and refusals and not faults else set(),
-    )
-
-
-def _fixable(module: Module, target: Target) -> set[Problem]:
-    """Found by trying it on a copy."""
+    notes = [problem for problem in found + rejected if problem.warning]
+    if target is None or faults or not refusals:
+        return Findings(faults, refusals, notes, set())
     with warnings.catch_warnings(action="ignore"):
-        return fixed_by(lambda trial: optimize(trial, target=target), module, target)
+        fixable = fixed_by(lambda trial: optimize(trial, target=target), module, target)
+    spared = spared_by_fixed_shapes(module, target, len(refusals) - len(fixable))
+    return Findings(faults, refusals, notes, fixable, spared)

@@ -29,7 +29,7 @@ from circleopt.targets.selection import (
     plain_target,
     wanted_target,
 )
-from circleopt.targets.target import Target, find_target
+from circleopt.targets.target import Target, find_target, rejections
 from circleopt.validate import guarding
 from circleopt.verification import engines
 from circleopt.verification.verdict import VerificationError
@@ -106,6 +106,7 @@ def optimize(
             verify = bool(verify)  # the file no longer has this interface
         original = module.copy() if verify else module
         stored = Requirements.of(module)
+        refused = [] if target is None else rejections(without_internal(module), target)
         held = _held(without_internal(module), target, named=passes is not None)
         resizable = plan.resizable and held.resizes and not module.fixed_sizes
         plan = plan._replace(legalizes=target is not None, resizable=resizable)
@@ -130,7 +131,7 @@ def optimize(
         options["fixed_sizes"] = module.fixed_sizes or not resizable
         verdict = _compared(reference, module, data, options) if verify else None
 
-    fit = None if target is None else Fit.of(module, target)
+    fit = None if target is None else Fit.of(module, target, refused)
     summary = Summary(
         before,
         Figures.of(module, target),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -32,9 +32,14 @@ class Fit(NamedTuple):
     regions: list[Region]
     macs: int
     """Those of the whole model."""
+    delegate: bool = False
+    """Whether what it rejects still runs, on slower kernels."""
+    spared_by_fixed_shapes: int = 0
+    replaced: tuple[str, ...] = ()
+    """The kinds of operator of which it rejects fewer than before, the most first."""
 
     @classmethod
-    def of(cls, module: Module, target: Target) -> Fit:
+    def of(cls, module: Module, target: Target, earlier: Iterable[Problem] = ()) -> Fit:
         problems = list(rejected(module, target).values())
         operators = {graph: graph.operators() for graph in module.graphs}
         work = {graph: sum(map(macs, operators[graph])) for graph in module.graphs}
@@ -50,7 +55,10 @@ class Fit(NamedTuple):
             for call in operators[graph]
             if (function := region_of(call)) and function.attributes["compiler"] == target.name
         ]
-        return cls(target.name, problems, regions, sum(work.values()))
+        fewer = Counter(p.op or "" for p in earlier) - Counter(p.op or "" for p in problems)
+        replaced = tuple(code for code, _ in fewer.most_common())
+        total = sum(work.values())
+        return cls(target.name, problems, regions, total, bool(target.fallback), replaced=replaced)
 
     @property
     def mac_share(self) -> float:
@@ -66,6 +74,7 @@ class Fit(NamedTuple):
         return {
             "name": self.name,
             "rejections": [{key: getattr(p, key) for key in fields} for p in self.rejections],
+            "spared_by_fixed_shapes": self.spared_by_fixed_shapes,
             "regions": [region._asdict() for region in self.regions],
             "macs": self.macs,
             "mac_share": self.mac_share,

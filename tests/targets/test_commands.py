@@ -71,7 +71,7 @@ def test_optimizing_says_what_still_will_not_run(path, tmp_path):
     result = circleopt.load(tmp_path / "out.tflite")
     index = [node.code for node in result.main.operators()].index("SIGN")
     assert status == 0 and "Gelu" not in op_counts(result)
-    assert out.splitlines()[-4:] == [
+    assert out.splitlines()[-5:-1] == [
         "1 operator still won't run on tflite-micro:",
         "  1 x SIGN",
         "    - the target has no SIGN operator",
@@ -99,3 +99,41 @@ def test_unknown_target_NEG(path, tmp_path):
 def test_partitioning_for_a_runtime_without_calls_NEG(path, tmp_path):
     status, _, err = cli(path, tmp_path / "out.tflite", "--target", "tflite-micro", "--partition")
     assert status == 2 and "cannot load the calls" in err
+
+
+SPLIT_HEADS = """
+#[format = "tflite"]
+def @main(%x: f32[?, ?, 8]) {
+  %sizes = concatenation(slice(shape(%x), [0], [2]), [2, 4])
+  sign(reshape(%x, %sizes))
+}
+"""
+
+
+def test_says_what_fixed_sizes_would_remove(tmp_path):
+    circleopt.save(circleopt.parse(SPLIT_HEADS), path := tmp_path / "model.tflite")
+    arguments = path, tmp_path / "out.tflite", "--target", "litert-cpu"
+    left = json.loads(cli(*arguments, "--json")[1])["target"]
+    spared = len(left["rejections"]) - 1  # all but SIGN
+    assert left["spared_by_fixed_shapes"] == spared > 0
+    hint = f"fixed input sizes would remove {spared} of them: use --dim or --input-shape"
+    assert hint in cli(*arguments)[1] and hint in cli("check", path, *arguments[2:])[1]
+    out = cli(*arguments, "--input-shape", "x=1,3,8")[1]
+    assert "1 operator left outside the delegate of litert-cpu:" in out and "--dim" not in out
+
+
+def test_no_word_of_fixed_sizes_where_they_would_not_help_NEG(tmp_path):
+    x = tensor(None, 4)
+    circleopt.save(model(x, op.Sign(x), "tflite"), path := tmp_path / "model.tflite")
+    assert "--dim" not in cli(path, tmp_path / "out.tflite", "--target", "litert-cpu")[1]
+    assert circleopt.check(path, target="litert-cpu").spared_by_fixed_shapes == 0
+
+
+def test_summary_says_why_the_file_grows(tmp_path):
+    x = tensor(1, 64)
+    halves = op.Const(weights(64, 64).array.astype("float16"))
+    layer = op.FullyConnected(x, op.Dequantize(halves))
+    circleopt.save(model(x, layer, "tflite"), path := tmp_path / "model.tflite")
+    why = "the file grows to hold what replaces these, which tflite-micro rejected: DEQUANTIZE"
+    assert why in cli(path, tmp_path / "out.tflite", "--target", "tflite-micro")[1]
+    assert "grows" not in cli(path, tmp_path / "out.tflite", "--target", "litert-cpu")[1]
