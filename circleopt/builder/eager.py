@@ -34,6 +34,9 @@ _GROWS_UP_TO = 64 << 10
 _SMALL = 1 << 24  # a number that may take part in the arithmetic of sizes
 _MAX_SIZE_OPERATORS = 256  # a longer computation is not searched, and keeps its dtype
 
+U64 = DType.UINT64
+_WRAPPING = (op.Add, op.Sub, op.Mul, op.Sum, op.Concatenation, op.Gather, op.Split, op.SplitV)
+_ORDERING = (op.Comparison, op.Maximum, op.Minimum, op.ReduceMax, op.ReduceMin, op.TopKV2)
 _SHUFFLING = (op.Transpose, op.Slice, op.StridedSlice)
 _WIDER = {
     **dict.fromkeys((BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.UINT16), I32),
@@ -118,6 +121,8 @@ def make_all(node: Node) -> list[Node]:
         dtype = data.type.dtype
         if on_sizes and dtype is I64 and takes(cls, Type(I32)) and cls is not op.Cast:
             return _computed_as(node, dtype, I32)
+        if dtype is U64 and isinstance(node, _WRAPPING + _ORDERING):
+            return _computed_signed(node)
         if not takes(cls, data.type):
             if not takes(cls, Type(_WIDER.get(dtype, dtype))):
                 raise ModelError(f"LiteRT has no {node.code} for {dtype.name.lower()}")
@@ -141,6 +146,18 @@ def _computed_as(node: Node, dtype: DType, other: DType) -> list[Node]:
     operands = [cast(x, other) if x and x.type.dtype is dtype else x for x in node.operands]
     results = make_all(node.from_operands(operands, **node.options))
     return [cast(new, old.type.dtype) for old, new in zip(node.results, results, strict=True)]
+
+
+def _computed_signed(node: Node) -> list[Node]:
+    """uint64 on the kernels for int64. Flipping the top bit makes the two orders agree."""
+
+    def flipped(x: Node) -> Node:
+        return add(x, -1 << 63) if isinstance(node, _ORDERING) else x
+
+    operands = [flipped(bitcast(x, I64)) if x and x.type.dtype is U64 else x for x in node.operands]
+    results = make_all(node.from_operands(operands, **node.options))
+    pairs = zip(node.results, results, strict=True)
+    return [bitcast(flipped(new), U64) if old.type.dtype is U64 else new for old, new in pairs]
 
 
 def _folded(node: Node) -> list[Node]:
@@ -200,6 +217,11 @@ def cast(x: Node, dtype: DType) -> Node:
     if not CASTABLE.issuperset((before, dtype)):
         raise ModelError(f"LiteRT cannot cast {before.name.lower()} to {dtype.name.lower()}")
     return make(op.Cast(x, in_data_type=before, out_data_type=dtype, type=Type(dtype)))
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    """The same bytes as another dtype. A narrower one adds a last axis; a wider one drops it."""
+    return x if x.type.dtype is dtype else make(op.Bitcast(x, type=Type(dtype)))
 
 
 def _converted(x: Const, dtype: DType) -> Any:

@@ -52,6 +52,7 @@ _ROWS: tuple[tuple[tuple[type[Node], ...], str, str], ...] = (
     ((op.Abs,), "f32 i16 i32", "i8 i16"),
     ((op.Neg,), "f32 f16 bf16 i8 i16 i32 i64", ""),
     ((op.Sign,), "f32 f64 i32", ""),
+    ((op.Bitcast,), _ANY, ""),
     ((op.Cast,), _ANY.removesuffix(" u64"), ""),
     ((op.Dequantize,), "f16", _ALL_QUANTIZED + " i4"),
     # Arithmetic, comparisons and logic

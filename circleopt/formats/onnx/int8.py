@@ -7,6 +7,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
 from circleopt.builder.eager import derived, make, make_all, number
+from circleopt.formats.onnx.int8_activations import as_activation
 from circleopt.nodes import Act, Const, Node
 from circleopt.types import DType, Quantization, Type
 from circleopt.types.dtype import Array
@@ -32,6 +33,8 @@ _ACTIVATIONS: dict[type, Act] = {ACTIVATIONS[act]: act for act in CLAMPS}
 def quantized(x: Node, type: Type) -> Node:
     """A float `x` as int8 or uint8, computed in int8 where kernels can."""
     signed = _shifted(type, I8).with_shape(None)
+    if activation := as_activation(x, signed):
+        return _converted(make(activation), type)
     result = _computed(x, signed, Act.NONE, _REACH) or make(op.Quantize(x, type=signed))
     return _converted(result, type)
 
@@ -41,7 +44,10 @@ def dequantized(x: Node) -> Node:
     signed = _shifted(x.type, I8)
     if isinstance(x, Const):
         return make(op.Dequantize(x if x.type == signed else _shifted_constant(x, signed)))
-    return make(op.Dequantize(_converted(x, signed)))
+    match x := _converted(x, signed):
+        case op.Quantize(op.Erf() as exact):  # unrounded, so that its GELU can be fused
+            return exact
+    return make(op.Dequantize(x))
 
 
 def _converted(x: Node, type: Type) -> Node:

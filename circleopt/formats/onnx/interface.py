@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 
 from onnx import GraphProto, ValueInfoProto
@@ -12,21 +11,18 @@ from circleopt.builder.eager import CASTABLE, checked
 from circleopt.errors import ModelError, UsageError, suggestion
 from circleopt.formats.onnx.infinities import is_masked, restored
 from circleopt.formats.onnx.order import quoted
+from circleopt.formats.onnx.refusals import Failure, StandIn
 from circleopt.formats.onnx.table import Value
-from circleopt.formats.onnx.tensors import dtype_of, type_name
+from circleopt.formats.onnx.tensors import OTHER_TYPE, axis_name, dtype_of, type_name
+from circleopt.formats.onnx.unknown_sizes import is_made_up
 from circleopt.types import Dim, DType, Expr, Type, dim
-
-
-def axis_name(text: str) -> str:
-    """To ONNX even "past + 1" is only a name, and models are fed as if it were; so it is here."""
-    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
-    return text if text.isidentifier() else f"_{name}" if name[:1].isdigit() else name
 
 
 def inputs_of(
     graph: GraphProto,
     dims: Mapping[str, int],
     input_shapes: Mapping[str, Sequence[int | str | None]],
+    failures: list[Failure],
 ) -> dict[str, op.Input]:
     """An input that has an initializer is a constant, as old exporters mean it."""
     stored = {tensor.name for tensor in graph.initializer}
@@ -39,7 +35,9 @@ def inputs_of(
             try:
                 types[value.name] = _declared(value, names)
             except ModelError as error:
-                raise ModelError(f"input {quoted(value.name)}: {error}") from None
+                reason = ModelError(f"input {quoted(value.name)}: {error}")
+                failures.append(Failure("", reason, value.name))
+                types[value.name] = Type(DType.FLOAT32)
     sizes: dict[str, Dim] = {}
     for name, shape in input_shapes.items():
         if name not in types:
@@ -57,8 +55,11 @@ def inputs_of(
     frozen = {names.get(name, name): size for name, size in dims.items()}
     if unknown := [name for name in frozen if name not in axes and name not in sizes]:
         raise UsageError(f"the model has no axis {unknown[0]!r}{suggestion(unknown[0], axes)}")
+    refused = {failure.name for failure in failures}
     return {
-        name: op.Input(name=name, type=checked(_substituted(type, frozen)))
+        name: (StandIn if name in refused else op.Input)(
+            name=name, type=checked(_substituted(type, frozen))
+        )
         for name, type in types.items()
     }
 
@@ -69,10 +70,12 @@ def _substituted(type: Type, sizes: Mapping[str, Dim]) -> Type:
 
 def _declared(value: ValueInfoProto, names: dict[str, str]) -> Type:
     if not value.type.HasField("tensor_type"):
-        raise ModelError("only tensors can be inputs, not sequences, maps or optionals")
+        raise ModelError("only tensors can be inputs; give each element as an input of its own")
     tensor = value.type.tensor_type
     if (dtype := dtype_of(tensor.elem_type)) not in CASTABLE | {DType.UINT64}:
-        raise ModelError(f"the element type {type_name(tensor.elem_type)} is not supported")
+        raise ModelError(
+            f"the element type {type_name(tensor.elem_type)} is not supported; {OTHER_TYPE}"
+        )
     shape: list[Dim] = []
     for size in tensor.shape.dim:
         if name := axis_name(text := str(size.dim_param)):
@@ -95,10 +98,13 @@ def output_of(declared: ValueInfoProto, x: Value, frozen: bool) -> op.Output:
     if not isinstance(declared.name, str):
         raise ModelError(f"the name of {place} is garbled")
     if not isinstance(x, op.Node) or declared.type.WhichOneof("value") not in (None, "tensor_type"):
-        raise ModelError(f"{place}: only tensors can be outputs, not sequences, maps or optionals")
-    tensor, shape = declared.type.tensor_type, x.type.shape
+        raise ModelError(f"{place}: only tensors can be outputs; return each element on its own")
+    tensor = declared.type.tensor_type
+    shape = x.type.shape and tuple(None if is_made_up(size) else size for size in x.type.shape)
     if x.type.dtype not in CASTABLE | {DType.UINT64}:
-        raise ModelError(f"{place}: the element type {x.type.dtype.name.lower()} is not supported")
+        raise ModelError(
+            f"{place}: the element type {x.type.dtype.name.lower()} is not supported; {OTHER_TYPE}"
+        )
     if tensor.elem_type and dtype_of(tensor.elem_type) is not x.type.dtype:
         raise ModelError(f"{place} is declared as {type_name(tensor.elem_type)}, but is {x.type}")
     if tensor.HasField("shape") and x.type.rank in (None, len(tensor.shape.dim)) and not frozen:

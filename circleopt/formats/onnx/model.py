@@ -4,30 +4,25 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, defs
 
-from circleopt.errors import ModelError, Problem, printable, warn
+from circleopt.errors import ModelError, warn
+from circleopt.formats.onnx.conversion import Conversion
+from circleopt.formats.onnx.high_ranks import lower_high_ranks
 from circleopt.formats.onnx.interface import inputs_of, output_of
-from circleopt.formats.onnx.order import all_nodes, quoted
-from circleopt.formats.onnx.scope import (
-    MAX_DEPTH,
-    OLDEST_OPSET,
-    Abandoned,
-    Conversion,
-    Failure,
-    Scope,
-    opsets_of,
-)
+from circleopt.formats.onnx.order import all_nodes
+from circleopt.formats.onnx.refusals import Abandoned, Failure, refusal
+from circleopt.formats.onnx.scope import MAX_DEPTH, OLDEST_OPSET, Scope, opsets_of
+from circleopt.formats.onnx.stored_sizes import store_workable_sizes
 from circleopt.formats.onnx.table import definition
 from circleopt.graph import Graph
 from circleopt.module import Module, Signature
-from circleopt.nodes import Input, Multiple, Node, Output
-from circleopt.types import DType
+from circleopt.nodes import Const, FullyConnected, Gather, Input, Multiple, Node, Output
 
 MAX_INLINED_NODES = 1_000_000
-_LISTED_FAILURES = 40
 
 
 def parse(data: memoryview) -> ModelProto:
@@ -62,24 +57,27 @@ def convert(
 ) -> Module:
     conversion = Conversion(model, folder)
     _inlined_size(model.graph.node, conversion, {}, 0)
-    inputs = inputs_of(model.graph, dims, input_shapes)
-    try:
+    failures, outputs = conversion.failures, []
+    inputs = inputs_of(model.graph, dims, input_shapes, failures)
+    with suppress(Abandoned):
         values = Scope(conversion, opsets_of(model), ChainMap()).graph(model.graph, inputs)
-    except Abandoned:
-        raise _refusal(conversion.failures) from None
-    outputs = [
-        output_of(declared, x, frozen=bool(dims or input_shapes))
-        for declared, x in zip(model.graph.output, values, strict=True)
-    ]
-    if conversion.narrows_float64:
-        if wide := [n.name for n in outputs if n.type.dtype is DType.FLOAT64]:
-            raise ModelError(f"output {quoted(wide[0])} is float64, which LiteRT cannot compute in")
-        warn("LiteRT cannot compute in float64, so what the model does in it is done in float32")
+        for declared, x in zip(model.graph.output, values, strict=True):
+            try:
+                outputs.append(output_of(declared, x, frozen=bool(dims or input_shapes)))
+            except ModelError as error:
+                failures.append(Failure("", error, declared.name))
+    if failures:
+        raise refusal(failures)
+    for note in sorted(conversion.notes):
+        warn(note)
     graph = Graph(inputs.values(), outputs)
+    store_workable_sizes(graph)
+    _tie_tables(graph)
     signature = Signature("serving_default", graph, inputs, {n.name: n for n in outputs})
     module = Module(graph, signatures=[signature])
     for each in module.graphs:
         _name_tensors(each, conversion.names)
+        lower_high_ranks(each)
     return module
 
 
@@ -103,18 +101,18 @@ def _inlined_size(
     return total
 
 
-def _refusal(failures: Sequence[Failure]) -> ModelError:
-    counts = Counter(failure[:2] for failure in failures)
-    examples = {failure[:2]: failure.node for failure in reversed(failures)}
-    lines, problems = [], []
-    for (op_type, reason), count in counts.most_common():
-        node = examples[op_type, reason]
-        nodes = f"{count} nodes, such as" if count > 1 else "1 node,"
-        lines.append(f"  {printable(op_type)} ({nodes} {quoted(node)}): {reason}")
-        problems.append(Problem((reason,), op=printable(op_type), name=node))
-    if len(lines) > _LISTED_FAILURES:
-        lines[_LISTED_FAILURES:] = [f"  and {len(lines) - _LISTED_FAILURES} more"]
-    return ModelError("\n".join(["these ONNX operators cannot be converted:", *lines]), problems)
+def _tie_tables(graph: Graph) -> None:
+    """Exporters store a tied output layer apart, transposed. Here it equals its table again."""
+    tables = {n.x: None for n in graph.nodes if isinstance(n, Gather) and isinstance(n.x, Const)}
+    for layer in [n for n in graph.nodes if isinstance(n, FullyConnected)] if tables else ():
+        weights = layer.weights
+        for table in tables:
+            alike = (
+                isinstance(weights, Const) and table is not weights and table.type == weights.type
+            )
+            if alike and isinstance(weights, Const) and table.data.same_bytes(weights.data):
+                graph.replace(weights, table)
+                break
 
 
 def _name_tensors(graph: Graph, names: Mapping[Node, str]) -> None:

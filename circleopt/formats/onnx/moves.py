@@ -9,13 +9,14 @@ from itertools import pairwise, zip_longest
 from typing import TypeAlias
 
 from circleopt import nodes as op
-from circleopt.analysis.axes import axis_of, moves_data
+from circleopt.analysis.axes import axis_of, inverse, moves_data
 from circleopt.analysis.constants import stored_constant, values
 from circleopt.builder import movement
 from circleopt.builder.eager import (
     I32,
     I64,
     MAX_SIZE,
+    Weights,
     add,
     cast,
     clip,
@@ -31,7 +32,10 @@ from circleopt.builder.eager import (
     select,
     sub,
 )
-from circleopt.errors import ModelError, printable
+from circleopt.errors import ModelError, ShapeError, printable
+from circleopt.formats.onnx.refusals import NotKnown
+from circleopt.formats.onnx.signs import is_non_negative
+from circleopt.formats.onnx.unknown_sizes import is_made_up
 from circleopt.nodes import Const, Node, i32
 from circleopt.types import Dim, Shape, Type, dim
 
@@ -43,7 +47,7 @@ _FREEZE = "fix the model's dynamic axes with --dim AXIS=SIZE or --input-shape"
 
 def shape(x: Node) -> Shape:
     if x.type.shape is None:
-        raise ModelError(f"the rank of an operand is not known; {_FREEZE}")
+        raise NotKnown(f"the rank of an operand is not known; {_FREEZE}")
     return x.type.shape
 
 
@@ -55,10 +59,10 @@ def static(size: Dim) -> int:
     """`size` as a number. Raises, with the option that fixes it, if it is dynamic."""
     if isinstance(size, int):
         return size
-    if names := dim.symbols(size):
+    if (names := dim.symbols(size)) and not is_made_up(size):
         options = " ".join(f"--dim {name}=SIZE" for name in names)
         raise ModelError(printable(f"it needs a fixed size where there is {size}; give {options}"))
-    raise ModelError(f"it needs a size that is known only at run time; {_FREEZE}")
+    raise NotKnown(f"it needs a size that is known only at run time; {_FREEZE}")
 
 
 def known(size: Size) -> Dim:
@@ -75,7 +79,7 @@ def elements(vector: Node) -> list[Size]:
         return [int(value) for value in vector.array.reshape(-1)]
     vector = reshape(cast(vector, I32), [-1])
     if (content := values(vector)) is None:
-        raise ModelError(f"the length of a list of sizes is not known, or too great; {_FREEZE}")
+        raise NotKnown(f"the length of a list of sizes is not known, or too great; {_FREEZE}")
     return [v if isinstance(v, int) else _element(vector, i) for i, v in enumerate(content)]
 
 
@@ -126,8 +130,25 @@ def vector(sizes: Iterable[Size]) -> Node:
 def sizes_of(x: Node) -> list[Size]:
     if (fixed := x.type.static_shape) is not None:
         return list(fixed)
-    rank(x)
-    return elements(make(op.Shape(x)))
+    measured: dict[Node, Node] = {}
+    sizes: list[Size] = []
+    for axis, size in enumerate(shape(x)):
+        if not isinstance(size, int):
+            source, axis = _first_with(size, x, axis)
+            measured[source] = measured.get(source) or make(op.Shape(source))
+        sizes.append(size if isinstance(size, int) else gather(measured[source], i32(axis)))
+    return sizes
+
+
+def _first_with(size: Dim, x: Node, axis: int) -> tuple[Node, int]:
+    """The earliest tensor and axis of this size, so that reading it waits for no later operator."""
+    while size is not None:
+        operands = (x.op if isinstance(x, op.Out) else x).operands
+        earlier = next((y for y in operands if y and size in (y.type.shape or ())), None)
+        if earlier is None:
+            break
+        x, axis = earlier, shape(earlier).index(size)
+    return x, axis
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -152,7 +173,9 @@ def reshape(x: Node, sizes: Iterable[Size]) -> Node:
     if after == x.type.shape and None not in after:
         return x
     fixed = movement.reshape(source, after)
-    return make(fixed) if fixed and values(fixed.operands[1] or x) != values(target) else result
+    if fixed is source or not isinstance(fixed, op.Reshape):
+        return fixed or result
+    return make(fixed) if values(fixed.shape or x) != values(target) else result
 
 
 def _stored_as(x: Node, stored: Const) -> Node:
@@ -205,12 +228,13 @@ def along(x: Node, axis: int, rank: int) -> Node:
 def transpose(x: Node, perm: Iterable[int]) -> Node:
     order = [axis_of(axis, rank(x)) for axis in perm]
     if sorted(order) != list(range(rank(x))):
-        raise ModelError(f"perm {order} does not reorder {rank(x)} axes")
+        raise ShapeError(f"perm {order} does not reorder {rank(x)} axes")
     if (stored := stored_constant(x)) and moves_data(stored.shape, order):
-        type = stored.type.permuted(order)
-        return _stored_as(
-            x, derived(stored, type, tuple(order), lambda: stored.array.transpose(order))
-        )
+        type, back = stored.type.permuted(order), inverse(order)
+        moved = derived(stored, type, tuple(order), lambda: stored.array.transpose(order))
+        if isinstance(moved.data, Weights):  # transposed back, it is the very same bytes again
+            moved.data.derivatives[type, stored.type, back] = stored.data
+        return _stored_as(x, moved)
     result = movement.transpose(x, order)
     return result if result is x or stored else make(result)
 
@@ -242,7 +266,9 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 
 def sliced(x: Node, cuts: Mapping[int, slice]) -> Node:
     """As Python slices, by axis. A start or stop may be a Size."""
-    cuts = {axis_of(axis, rank(x)): cut for axis, cut in cuts.items()}
+    cuts, lengths = {axis_of(axis, rank(x)): cut for axis, cut in cuts.items()}, {}
+    for axis, cut in cuts.items():
+        cuts[axis], lengths[axis] = _within(cut, shape(x)[axis], shape(x))
     begin, count, plain = [0] * rank(x), [s if isinstance(s, int) else -1 for s in shape(x)], True
     for axis, cut in list(cuts.items()):
         size, bounds = shape(x)[axis], (cut.start, cut.stop)
@@ -262,6 +288,17 @@ def sliced(x: Node, cuts: Mapping[int, slice]) -> Node:
         whole = all(count[axis] == shape(x)[axis] for axis in cuts)
         return x if whole else make(op.Slice(x, i32(begin), i32(count)))
     every = [cuts.get(axis, slice(None)) for axis in range(rank(x))]
+    sizes = [lengths.get(axis) if axis in cuts else size for axis, size in enumerate(shape(x))]
+    if isinstance(x, op.StridedSlice) and all(
+        x.begin_mask & x.end_mask & 1 << axis and (values(x.strides) or ())[axis] == 1
+        for axis in cuts
+    ):  # exporters slice one axis at a time
+        earlier = zip(*map(elements, (x.begin, x.end, x.strides)), strict=True)
+        for axis, (start, stop, step) in enumerate(earlier):
+            if axis not in cuts:
+                first, last = x.begin_mask >> axis & 1, x.end_mask >> axis & 1
+                every[axis] = slice(None if first else start, None if last else stop, step)
+        x = x.x
     return make(
         op.StridedSlice(
             x,
@@ -270,8 +307,25 @@ def sliced(x: Node, cuts: Mapping[int, slice]) -> Node:
             i32(cut.step or 1 for cut in every),
             begin_mask=sum((cut.start is None) << i for i, cut in enumerate(every)),
             end_mask=sum((cut.stop is None) << i for i, cut in enumerate(every)),
+            type=x.type.with_shape(sizes),
         )
     )
+
+
+def _within(cut: slice, size: Dim, sizes: Shape) -> tuple[slice, Dim]:
+    """A cut whose computed bounds provably lie inside the axis, and its length if so.
+
+    A bound at a fixed distance from the end becomes a negative number, which delegates take.
+    """
+    bounds = [cut.start or 0, cut.stop]
+    start, stop = known(bounds[0]), size if cut.stop is None else known(cut.stop)
+    gaps = start, dim.sub(stop, start), dim.sub(size, stop)
+    if cut.step not in (None, 1) or not all(is_non_negative(gap, sizes) for gap in gaps):
+        return cut, None
+    for index, place in enumerate((start, stop)):
+        if isinstance(bounds[index], Node) and isinstance(back := dim.sub(place, size), int):
+            bounds[index] = back or (None if index else bounds[index])
+    return slice(*bounds), gaps[1]
 
 
 def pad(x: Node, margins: Mapping[int, tuple[Size, Size]], value: Node | None = None) -> Node:

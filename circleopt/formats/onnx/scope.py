@@ -8,70 +8,31 @@ from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
-from circleopt.builder.eager import F32, I32, OTHER_FLOATS, cast
-from circleopt.errors import ModelError, printable
-from circleopt.formats.onnx import contrib, operators  # noqa: F401
+from circleopt.builder.eager import F32, OTHER_FLOATS
+from circleopt.errors import ModelError, ShapeError, printable
+from circleopt.formats.onnx import operators  # noqa: F401
+from circleopt.formats.onnx.conversion import Conversion
+from circleopt.formats.onnx.fusions import fused
 from circleopt.formats.onnx.order import all_nodes, label, needed, quoted
-from circleopt.formats.onnx.table import (
-    LOWERINGS,
-    TAKE_ANY_TYPE,
-    TAKE_QUANTIZED,
-    Call,
-    Definition,
-    Value,
-    definition,
-    plain_value,
-)
-from circleopt.formats.onnx.tensors import ELEMENT_TYPES, Store, type_name
-from circleopt.nodes import Cast, Node
+from circleopt.formats.onnx.refusals import Abandoned, Failure, NotKnown, StandIn, no_lowering
+from circleopt.formats.onnx.table import CONTRIB, Call, Definition, Value, definition, plain_value
+from circleopt.formats.onnx.tails import with_tail_moved
+from circleopt.formats.onnx.tensors import ELEMENT_TYPES, type_name
+from circleopt.nodes import Node
 from circleopt.types import DType
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
+OLDEST_OPSET = 7
 MAX_DEPTH = 64  # of functions and subgraphs within each other
 
-_UNSUPPORTED = "there is no lowering for it"
-
-
-class Failure(NamedTuple):
-    op_type: str
-    reason: str
-    node: str
-
-
-class Abandoned(Exception):
-    """A graph could not be lowered. The reasons are in `Conversion.failures`."""
-
-
-class Conversion:
-    """What all the scopes of one model share."""
-
-    def __init__(self, model: ModelProto, folder: str | None) -> None:
-        self.store = Store(folder)
-        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.names: dict[Node, str] = {}
-        self.failures: list[Failure] = []
-        self.narrows_float64 = False
-        self._unrounded: dict[Node, Node] = {}
-
-    def declared_as(self, x: Node, dtype: DType) -> Node:
-        """A float32 result under the float type that ONNX gives it."""
-        if isinstance(result := cast(x, dtype), Cast):
-            self._unrounded[result] = x
-        return result
-
-    def as_float32(self, x: Node) -> Node:
-        """A result of `declared_as` is read as it was computed, without rounding."""
-        return self._unrounded.get(x) or cast(x, F32)
-
-    def plain(self, x: Node, keep_quantized: bool) -> Node:
-        """An input as most lowerings take it: floats as float32, integers without a scale."""
-        if x.type.quantization and not keep_quantized:
-            return cast(cast(x, I32), x.type.dtype)
-        return self.as_float32(x) if x.type.dtype in OTHER_FLOATS else x
-
-    def function(self, node: NodeProto) -> FunctionProto | None:
-        found = self.functions.get((node.domain, node.op_type, node.overload))
-        return found or (contrib.function_of(node) if node.domain == "com.microsoft" else None)
+# onnxruntime had these before ONNX did. They are read as ONNX defines them in this opset.
+_ADOPTED = {
+    ("", "LayerNormalization"): 17,
+    ("com.microsoft", "QuantizeLinear"): 21,
+    ("com.microsoft", "DequantizeLinear"): 21,
+    ("com.microsoft", "Trilu"): 14,
+    ("com.microsoft", "GridSample"): 16,
+}
+_MAX_MOVED_TAILS = 256  # each may double the work
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
@@ -100,7 +61,7 @@ class Scope(NamedTuple):
         stored.update((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
         for name in stored.keys() - given.keys():
             inner._bind(name, self.conversion.store.constant(stored[name]))
-        return inner._run(graph.node, [output.name for output in graph.output])
+        return inner._run(fused(graph.node), [output.name for output in graph.output])
 
     def _bind(self, name: str, value: Value) -> None:
         self.values[name] = value
@@ -112,49 +73,77 @@ class Scope(NamedTuple):
             raise ModelError(f"functions and subgraphs are nested more than {MAX_DEPTH} deep")
         steps = needed(nodes, outputs, self.values)
         read = {*outputs, *(name for _, names in steps for name in names)}
-        lost: set[str] = set()
-        for node, names in steps:
-            try:
-                if not lost.isdisjoint(names):
-                    self._survey(node)
-                    raise Abandoned
-                results = self._node(node, [name in read for name in node.output])
-                for index, name in enumerate(node.output):
-                    if name in read:
-                        if index >= len(results) or results[index] is None:
-                            raise ModelError(f"its output {index} is not supported")
-                        self._bind(name, results[index])
-                continue
-            except Abandoned:
-                pass
-            except ModelError as error:
-                self._fail(node, str(error))
-            except (ArithmeticError, LookupError, ValueError) as error:
-                detail = printable(str(error))
-                self._fail(node, f"its inputs and attributes do not suit each other ({detail})")
-            lost.update(node.output)
+        lost = {name for name in read if isinstance(self.values.get(name), StandIn)}
+        failures = self.conversion.failures
+        for position, (node, names) in enumerate(steps):
+            before, doubtful = len(failures), not lost.isdisjoint(names)
+            results = self._attempt(node, [name in read for name in node.output])
+            if results is not None and not doubtful and self._mixes_ranks(node, results):
+                later = [each for each, _ in steps[position + 1 :]]
+                if moved := with_tail_moved(node, later, outputs):
+                    self.conversion.moved_tails += 1
+                    values = self._run(moved, outputs)
+                    break
+            if doubtful and results is None:
+                failures[before:] = [f for f in failures[before:] if not f.depends_on_types]
+                self._survey(node)
+            if doubtful or results is None:
+                lost.update(node.output)
+            for index, name in enumerate(node.output):
+                if name in read:
+                    operands = map(self.values.get, node.input)
+                    value = results[index] if results else self.conversion.stand_in(name, operands)
+                    self._bind(name, value)
+        else:
+            values = [self.values[name] for name in outputs]
         if lost:
             raise Abandoned
-        return [self.values[name] for name in outputs]
+        return values
 
-    def _fail(self, node: NodeProto, reason: str) -> None:
-        op_type = ".".join(map(str, filter(None, [_domain(node.domain), node.op_type])))
-        self.conversion.failures.append(Failure(op_type, reason, self.prefix + label(node)))
+    def _attempt(self, node: NodeProto, wanted: list[bool]) -> Sequence[Any] | None:
+        """The node's results, or None once the reasons against it are recorded."""
+        try:
+            results = self._node(node, wanted)
+            for index, used in enumerate(wanted):
+                if used and (index >= len(results) or results[index] is None):
+                    raise ModelError(f"its output {index} is not supported")
+            return results
+        except Abandoned:
+            pass
+        except ModelError as error:
+            self._fail(node, error)
+        except (ArithmeticError, LookupError, ValueError) as error:
+            reason = f"its inputs and attributes do not suit each other ({printable(str(error))})"
+            self._fail(node, NotKnown(reason))
+        return None
+
+    def _mixes_ranks(self, node: NodeProto, results: Sequence[Any]) -> bool:
+        mixes = node.op_type == "If" and any(
+            isinstance(x, Node) and x.type.rank is None for x in results
+        )
+        return mixes and self.conversion.moved_tails < _MAX_MOVED_TAILS
+
+    def _fail(self, node: NodeProto, error: ModelError) -> None:
+        op_type = ".".join(map(str, filter(None, [_domain(node.domain), node.op_type]))) or "?"
+        self.conversion.failures.append(Failure(op_type, error, self.prefix + label(node)))
 
     def _survey(self, root: NodeProto) -> None:
-        """Report missing lowerings: nothing else can be checked once a node's inputs failed."""
+        """Report missing lowerings, within a node whose inputs are too little known to lower it."""
         for node in all_nodes([root]):
             if function := self.conversion.function(node):
                 inner = self._replace(opsets={**self.opsets, **opsets_of(function)})
                 for each in function.node:
                     inner._survey(each)
             elif self._definition(node) is None:
-                self._fail(node, _UNSUPPORTED)
+                self._fail(node, no_lowering(_domain(node.domain)))
 
     def _definition(self, node: NodeProto) -> Definition | None:
         domain = _domain(node.domain)
         found = definition(node.op_type, self.opsets.get(domain, 0), domain)
-        return found if found and (found.has_body or _is_lowered(node, found)) else None
+        if (domain, node.op_type) in _ADOPTED and not found:
+            found = definition(node.op_type, _ADOPTED[domain, node.op_type], "")
+        found = found or CONTRIB.get((domain, node.op_type))
+        return found if found and (found.has_body or found.lowering) else None
 
     def _node(self, node: NodeProto, wanted: list[bool]) -> Sequence[Any]:
         inputs = [self.values[name] if name else None for name in node.input]
@@ -166,19 +155,22 @@ class Scope(NamedTuple):
         if function := self.conversion.function(node):
             return self._call(function, node, inputs, attributes, wanted)
         if (found := self._definition(node)) is None:
-            raise ModelError(_UNSUPPORTED)
+            raise no_lowering(_domain(node.domain))
         _check_attributes(found, attributes)
         dtypes = _check_inputs(found, inputs)
-        if not _is_lowered(node, found):
+        if not (entry := found.lowering):
             return self._expand(found, node, inputs, attributes, wanted)
         settings = {name: plain_value(a) for name, a in {**found.defaults, **attributes}.items()}
-        if node.op_type not in TAKE_ANY_TYPE:
-            self.conversion.narrows_float64 |= DType.FLOAT64 in dtypes.values()
-            keep = node.op_type in TAKE_QUANTIZED
+        if not entry.any_type:
+            if DType.FLOAT64 in dtypes.values():
+                self.conversion.note_float64()
+            keep = entry.quantized
             inputs = [self.conversion.plain(x, keep) if isinstance(x, Node) else x for x in inputs]
-        made = LOWERINGS[node.op_type](Call(node, found, inputs, settings, wanted, self))
+        made = entry.lower(Call(node, found, inputs, settings, wanted, self))
         results = made if isinstance(made, list) else [made]
         for index, result in enumerate(results):
+            if isinstance(result, Node):
+                self.conversion.unknown_sizes.name(result)
             dtype = dtypes.get(found.outputs[min(index, len(found.outputs) - 1)].type_str)
             if dtype in OTHER_FLOATS and isinstance(result, Node) and result.type.dtype is F32:
                 results[index] = self.conversion.declared_as(result, dtype)
@@ -223,11 +215,7 @@ class Scope(NamedTuple):
         except Abandoned:
             first = failures[before]
             del failures[before:]
-            raise ModelError(f"its definition uses {first.op_type}: {first.reason}") from None
-
-
-def _is_lowered(node: NodeProto, found: Definition) -> bool:
-    return not _domain(node.domain) and node.op_type in LOWERINGS and found.version <= NEWEST_OPSET
+            raise type(first.error)(f"its definition uses {first.op_type}: {first.error}") from None
 
 
 def _check_attributes(found: Definition, attributes: Mapping[str, AttributeProto]) -> None:
@@ -257,9 +245,9 @@ def _check_inputs(found: Definition, inputs: Sequence[Value | None]) -> dict[str
             dtype = value.type.dtype
             name = type_name(ELEMENT_TYPES[dtype])
             if f"tensor({name})" not in found.types[position]:
-                raise ModelError(f"its input {formal.name!r} cannot be of type {name}")
+                raise ShapeError(f"its input {formal.name!r} cannot be of type {name}")
             if dtypes.setdefault(formal.type_str, dtype) is not dtype:
-                raise ModelError(f"its inputs are {dtypes[formal.type_str]} and {dtype} at once")
+                raise ShapeError(f"its inputs are {dtypes[formal.type_str]} and {dtype} at once")
     return dtypes
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from circleopt import nodes as op
 from circleopt.nodes import Const, Node
@@ -12,10 +12,21 @@ _REACH = 10
 _KEEP_SIGNS = (op.Selects, op.BroadcastTo, op.Tile, op.Cumsum, op.Sum)
 
 
-def is_non_negative(size: Dim) -> bool:
-    """Whether an expression of axes is 0 or more, whatever their sizes."""
-    lowest = dim.substitute(size, dict.fromkeys(dim.symbols(size), 0))
+def is_non_negative(size: Dim, sizes: Iterable[Dim] = ()) -> bool:
+    """Whether an expression of axes is 0 or more, given that these other `sizes` are."""
+    positive = [dim.symbols(each)[0] for each in sizes if _rules_out_zero(each)]
+    size = dim.substitute(size, {name: dim.add(dim.symbol(name), 1) for name in positive})
+    lowest = _at_zero(size)
     return is_monotonic(size) and isinstance(lowest, int) and lowest >= 0
+
+
+def _at_zero(size: Dim) -> Dim:
+    return dim.substitute(size, dict.fromkeys(dim.symbols(size), 0))
+
+
+def _rules_out_zero(size: Dim) -> bool:
+    """Whether it has one axis, and is negative where that is 0, as 2 * length - 1 is."""
+    return len(dim.symbols(size)) == 1 and isinstance(lowest := _at_zero(size), int) and lowest < 0
 
 
 def is_monotonic(size: Dim) -> bool:

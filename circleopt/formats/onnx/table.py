@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from onnx import NodeProto, defs, helper
+from onnx import GraphProto, NodeProto, defs, helper
 
 from circleopt.analysis.axes import axis_of
 from circleopt.errors import ModelError, printable
+from circleopt.formats.onnx.conversion import Conversion
 from circleopt.formats.onnx.moves import rank, static
+from circleopt.formats.onnx.refusals import NotKnown
+from circleopt.formats.onnx.tensors import ELEMENT_TYPES, type_name
 from circleopt.nodes import Const, Node
-
-if TYPE_CHECKING:
-    from circleopt.formats.onnx.scope import Scope
 
 
 class Tensors(NamedTuple):
@@ -28,9 +28,21 @@ Value: TypeAlias = Node | Tensors
 Lowering: TypeAlias = "Callable[[Call], Value | list[Any]]"
 AnyLowering = TypeVar("AnyLowering", bound=Lowering)
 
-LOWERINGS: dict[str, Lowering] = {}
-TAKE_ANY_TYPE: set[str] = set()
-TAKE_QUANTIZED: set[str] = set()
+NEWEST_OPSET = 29
+OWN_DOMAIN = "circleopt"
+"""Of the nodes that `fusions` makes."""
+
+
+class Entry(NamedTuple):
+    lower: Lowering
+    quantized: bool = False
+    any_type: bool = False
+
+
+LOWERINGS: dict[tuple[str, str], Entry] = {}
+"""By domain and operator."""
+CONTRIB: dict[tuple[str, str], Definition] = {}
+"""The operators that the onnx package does not define."""
 
 
 def lowers(
@@ -43,12 +55,57 @@ def lowers(
     """
 
     def enter(lowering: AnyLowering) -> AnyLowering:
-        LOWERINGS.update(dict.fromkeys(names, lowering))
-        TAKE_ANY_TYPE.update(names if any_type else ())
-        TAKE_QUANTIZED.update(names if quantized else ())
+        LOWERINGS.update((("", name), Entry(lowering, quantized, any_type)) for name in names)
         return lowering
 
     return enter
+
+
+def lowers_contrib(
+    name: str, inputs: str, /, *, domain: Any = "com.microsoft", outputs: Any = 1, **attributes: Any
+) -> Callable[[AnyLowering], AnyLowering]:
+    """Enter a lowering, and define its operator.
+
+    In `inputs`, `?` marks an optional one, and `*` the one whose type the results have if that is
+    not the first. Each attribute is given by its default, or by its type if it has none.
+    """
+    schema, words = defs.OpSchema, inputs.split()
+    optional = schema.FormalParameterOption.Optional
+    single = schema.FormalParameterOption.Single
+    typed = next((index for index, word in enumerate(words) if "*" in word), 0)
+    tensors = [f"tensor({type_name(number)})" for number in ELEMENT_TYPES.values()]
+    declared = schema(
+        name,
+        domain,
+        1,
+        inputs=[
+            schema.FormalParameter(
+                word.rstrip("?*"), f"T{index}", param_option=optional if "?" in word else single
+            )
+            for index, word in enumerate(words)
+        ],
+        outputs=[schema.FormalParameter(f"Y{index}", f"T{typed}") for index in range(outputs)],
+        type_constraints=[(f"T{index}", tensors, "") for index in range(len(words))],
+        attributes=[
+            schema.Attribute(key, getattr(schema.AttrType, _KINDS[value]), required=False)
+            if value in _KINDS
+            else schema.Attribute(key, helper.make_attribute(key, value))
+            for key, value in attributes.items()
+        ],
+    )
+
+    def enter(lowering: AnyLowering) -> AnyLowering:
+        LOWERINGS[domain, name] = Entry(lowering, quantized=True)
+        CONTRIB[domain, name] = Definition(declared)
+        return lowering
+
+    return enter
+
+
+_KINDS: dict[object, str] = {
+    int: "INT", float: "FLOAT", str: "STRING",
+    list[int]: "INTS", list[float]: "FLOATS", list[str]: "STRINGS",
+}  # fmt: skip
 
 
 class Definition:
@@ -67,6 +124,11 @@ class Definition:
             if attribute.default_value.type
         }
         self.has_body = schema.has_function or schema.has_context_dependent_function
+        self._key = schema.domain, schema.name
+
+    @property
+    def lowering(self) -> Entry | None:
+        return LOWERINGS.get(self._key) if self.version <= NEWEST_OPSET else None
 
 
 @cache
@@ -86,6 +148,18 @@ def plain_value(attribute: Any) -> Any:
     return value
 
 
+class Surroundings(Protocol):
+    """The scope that a node lies in."""
+
+    @property
+    def conversion(self) -> Conversion: ...
+
+    @property
+    def values(self) -> Mapping[str, Value]: ...
+
+    def graph(self, graph: GraphProto, given: Mapping[str, Value]) -> list[Value]: ...
+
+
 class Call:
     """One ONNX node. `n["name"]` is an attribute, or its default, or None."""
 
@@ -96,7 +170,7 @@ class Call:
         values: Sequence[Value | None],
         attributes: dict[str, Any],
         wanted: Sequence[bool],
-        scope: Scope,
+        scope: Surroundings,
     ) -> None:
         self.node, self.op_type, self.version = node, node.op_type, definition.version
         self.values, self.scope = values, scope
@@ -140,7 +214,7 @@ class Call:
         if not isinstance(found, Const):
             for size in found.content or ():
                 static(size)
-            raise ModelError(f"its {name!r} must be a constant")
+            raise NotKnown(f"its {name!r} must be a constant; export the model with it as one")
         return list(found.array.reshape(-1).tolist())
 
     def axis(self, name: str = "axis") -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,6 +15,7 @@ from circleopt.nodes import Const
 from circleopt.types import DType, Type
 from circleopt.types.blob import map_file
 
+OTHER_TYPE = "export the model with a float or integer type there"
 _MAX_DENSIFIED_BYTES = 1 << 30
 
 _RENAMED = {
@@ -36,8 +38,16 @@ def type_name(element_type: int) -> str:
 
 def dtype_of(element_type: int) -> DType:
     if element_type not in _DTYPES:
-        raise ModelError(f"the element type {type_name(element_type)} is not supported")
+        raise ModelError(
+            f"the element type {type_name(element_type)} is not supported; {OTHER_TYPE}"
+        )
     return _DTYPES[element_type]
+
+
+def axis_name(text: str) -> str:
+    """An axis name as an identifier. To ONNX even "past + 1" is only a name, not a sum."""
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    return text if text.isidentifier() else f"_{name}" if name[:1].isdigit() else name
 
 
 class Store:

@@ -25,10 +25,16 @@ from circleopt.passes.fuse.formulas import (
     product,
 )
 from circleopt.passes.fuse.weights import bias_of, is_plain, preceded_by
+from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 
-_GELU_CUBIC = np.array([0, 1, 0, 0.044715]) * math.sqrt(2 / math.pi)
+# The polynomials inside Tanh and Erf: exact, and as a float16 model has their constants.
+_GELU_CUBIC = [
+    [0, slope, 0, slope * cubic]
+    for slope, cubic in ((math.sqrt(2 / math.pi), 0.044715), (0.7978515625, 0.044708251953125))
+]
+_GELU_LINEAR = [[0, slope] for slope in (math.sqrt(0.5), 1 / 1.4140625, 0.70703125)]
 
 
 def _gated(n: Node) -> list[tuple[Node, Node, float]]:
@@ -80,16 +86,16 @@ def _one_plus(gate: Node) -> tuple[Node, float] | None:
 
 
 @rewrite(*PRODUCTS, inexact=True)
-def fuse_gelu(n: op.Mul | op.Div) -> Node | None:
+def fuse_gelu(n: op.Mul | op.Div, context: Context) -> Node | None:
     """Turn a GELU that is spelled with Erf, Tanh or Logistic into one operator."""
     for x, gate, factor in _gated(n):
         curve, height = _one_plus(gate) or (None, 0.5)
         if isinstance(gate, op.Logistic):
-            inner, wanted = gate.x, 2 * _GELU_CUBIC
+            inner, wanted = gate.x, [[2 * c for c in each] for each in _GELU_CUBIC]
         elif isinstance(curve, op.Tanh):
             inner, wanted = curve.x, _GELU_CUBIC
         elif curve and (operand := _erf_operand(curve)):
-            inner, wanted = operand, np.array([0, math.sqrt(0.5)])
+            inner, wanted = operand, _GELU_LINEAR
         else:
             continue
         found = polynomial(inner, x) if is_bare(inner) else None
@@ -97,8 +103,10 @@ def fuse_gelu(n: op.Mul | op.Div) -> Node | None:
         unscaled = beside_number(x) if isinstance(x, op.Mul) and is_bare(x) else None
         for source, scale in filter(None, [(x, 1.0), unscaled]):
             scaled = found and [c * scale**power for power, c in enumerate(found)]
-            if source.type == n.type and close(scaled, wanted.tolist()):
-                gelu = op.Gelu(source, approximate=len(wanted) > 2)
+            if source.type == n.type and any(close(scaled, each) for each in wanted):
+                gelu = op.Gelu(source, approximate=wanted is not _GELU_LINEAR)
+                # No runtime has run an internal Erf, so there are no last bits to keep.
+                context.inexact = not isinstance(curve, op.Erf)
                 return with_activation_of(n, _times(gelu, 2 * height * factor * scale))
     return None
 

@@ -14,7 +14,7 @@ from tests.support import assert_same_values, run
 
 def model_of(text, opset=20, functions="", **constants):
     """`text` is `(inputs) => (outputs) { nodes }`; keywords are initializers."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1, "com.microsoft": 1]>'
     model = parser.parse_model(f"{header} main {text} {functions}")
     for name, value in constants.items():
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))

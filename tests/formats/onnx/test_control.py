@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.formats.onnx.support import assert_matches, assert_refused, feed, floats, model_of
-from tests.support import op_counts
+import circleopt
+from circleopt.errors import CircleOptError
+from tests.formats.onnx.support import assert_matches, assert_refused, feed, floats, load, model_of
+from tests.support import assert_same_values, op_counts, run
 
 OWN = '<domain: "own", opset_import: ["": 20, "own": 1]>'
 
@@ -103,3 +105,49 @@ def test_recurrent_operators_unrolled_and_as_loops(op_type, gates, attributes, s
     for inputs in feeds:
         inputs[2] = np.int32([2, 3][: len(inputs[2])])
     assert ("While" in op_counts(assert_matches(model, *feeds))) == (steps != 3)
+
+
+def test_only_an_invalid_branch_is_dropped_and_asking_for_it_fails():
+    text = """(float[1,8] x, bool go) => (float[] y) {{ y = If(go)<
+        then_branch = t() => (float[] p) {{ p = MatMul(x, w) }},
+        else_branch = e() => (float[] q) {{ q = {} }}> }}"""
+    weights = {"w": floats(8, 2), "v": floats(4, 2)}
+    module = load(model_of(text.format("MatMul(x, v)"), **weights))
+    circleopt.optimize(module)
+    x = floats(1, 8)
+    assert_same_values(run(module, [x, np.array(True)]), [x @ weights["w"]])
+    with pytest.raises(CircleOptError, match="out of bounds"):
+        run(module, [x, np.array(False)])
+    assert_refused(model_of(text.format("own.Odd(x)"), **weights), "no lowering")
+
+
+def test_nodes_after_branches_of_different_ranks_may_reuse_their_names():
+    model = model_of(
+        """(float[N,3] x) => (float[] y, float[] z) {
+            s = Shape<end=1>(x) c = Equal(s, one)
+            r = If(c)<
+                then_branch = t() => (float[] a) { a = Squeeze(x, nought) },
+                else_branch = e() => (float[] b) { a = Neg(x) b = Abs(a) }>
+            a = Softmax(r) b = Flatten<axis=0>(a) y = Neg(b) z = Tanh(x)
+        }""",
+        one=[1],
+        nought=[0],
+    )
+    module = load(model)
+    circleopt.optimize(module)
+    for x in floats(1, 3), floats(4, 3):
+        powers = np.exp(x if len(x) == 1 else np.abs(x))
+        expected = -(powers / powers.sum(1, keepdims=True)).reshape(1, -1)
+        assert_same_values(run(module, [x]), [expected, np.tanh(x)])
+
+
+def test_suppression_at_a_dynamic_batch():
+    model = model_of(
+        """(float[N,K,4] boxes, float[N,2,K] scores) => (int64[] y) {
+            y = NonMaxSuppression(boxes, scores, most, overlap, lowest)
+        }""",
+        most=[3],
+        overlap=np.float32([0.2]),
+        lowest=np.float32([0]),
+    )
+    assert_matches(model, {"N": 1, "K": 6}, {"N": 3, "K": 9})

@@ -137,16 +137,44 @@ def test_bad_external_data(external, entries, message):
 
 def test_unsupported_operators_are_reported_together_and_nothing_is_written(tmp_path):
     model = model_of("""(float[3,3] x) => (float[] y) {
-        [first] a = own.Odd(x) b = own.Odd(a) [det] c = Det(b) [drop] d = Dropout(x, "", on)
-        y = Add(c, d)
+        [first] a = own.Odd(x) b = own.Odd(a) [det] c = TfIdfVectorizer(b)
+        [drop] d = Dropout(x, "", on) y = Add(c, d)
     }""", on=True)  # fmt: skip
     model.graph.node[0].name = "first\x1b[2J"
     onnx.save(model, tmp_path / "model.onnx")
     status, _, err = cli(tmp_path / "model.onnx", tmp_path / "out.tflite")
     assert status == 2 and not (tmp_path / "out.tflite").exists() and "\x1b" not in err
     assert 'own.Odd (2 nodes, such as "first\\x1b[2J"): there is no lowering' in err
-    assert 'Det (1 node, "det")' in err
+    assert 'TfIdfVectorizer (1 node, "det")' in err
     assert 'Dropout (1 node, "drop"): it is in training mode' in err
+
+
+def test_operators_behind_refused_ones_and_ports_are_reported_too():
+    model = model_of(
+        """(float[1,2,H] x, string[2] words) => (float[] y, int64[] count) {
+            a = own.Odd(x)
+            b = MaxPool<kernel_shape=[2], strides=[2], auto_pad="SAME_LOWER">(a)
+            c = Pad<mode="fancy">(b, pads)
+            y = MatMul(c, matrix)
+            count = Size(words)
+        }""",
+        pads=[0] * 6,
+        matrix=floats(5, 5),
+    )
+    with pytest.raises(ModelError) as caught:
+        load(model)
+    port, _, *operators = str(caught.value).splitlines()
+    assert port.startswith('input "words": the element type string is not supported; export')
+    assert [line.split()[0] for line in operators] == ["own.Odd", "MaxPool", "Pad"]
+    assert "as a function" in operators[0] and "--dim H=SIZE" in operators[1]
+
+
+def test_a_guessed_type_brings_no_reasons_of_its_own():
+    body = "a = own.Odd(x) b = Gather(x, a) y = MatMul(a, matrix)  z = ReduceSum(x, a)"
+    text = f"(float[2,3] x) => (float[] y, float[] b, float[] z) {{ {body} }}"
+    with pytest.raises(ModelError) as caught:
+        load(model_of(text, matrix=floats(5, 5)))
+    assert [problem.op for problem in caught.value.problems] == ["own.Odd"]
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,7 @@ import pytest
 
 import circleopt
 from circleopt.errors import CircleOptWarning
-from tests.formats.onnx.support import (
-    assert_matches,
-    assert_refused,
-    floats,
-    load,
-    model_of,
-    one_node,
-)
+from tests.formats.onnx.support import assert_matches, floats, load, model_of, one_node
 from tests.support import op_counts, run, to_bytes
 
 END = np.iinfo(np.int64).max
@@ -343,4 +336,5 @@ def test_float64_is_never_narrowed_in_silence():
     inside = "(float[3] x) => (float[3] y) { d = Cast<to=11>(x) e = Exp(d) y = Cast<to=1>(e) }"
     with pytest.warns(CircleOptWarning, match="float64"):
         assert_matches(model_of(inside))
-    assert_refused(model_of("(double[3] x) => (double[3] y) { y = Exp(x) }"), '"y" is float64')
+    with pytest.warns(CircleOptWarning, match="float64"):
+        assert_matches(model_of("(double[3] x) => (double[3] y) { y = Exp(x) }"))

@@ -138,7 +138,6 @@ def test_the_quantized_operators_of_onnxruntime(call, shape):
     stored["wq"] //= 2  # without VNNI, onnxruntime's own sums saturate on full weights
     body = f"c = com.microsoft.{call} b = DequantizeLinear(c, ys, yz)"
     model = between(body, np.uint8, shape, **stored, bias=np.int32([4000, -9000, 50, 0]))
-    model.opset_import.add(domain="com.microsoft", version=1)
     assert float_operators(assert_matches(model, compare=within_one_step)) == ["Dequantize"]
 
 
@@ -198,3 +197,51 @@ def test_integer_products_are_exact_past_the_reach_of_float32():
     text = "(uint8[2,3000] x) => (int32[] y) { y = MatMulInteger(x, w, z) }"
     model = model_of(text, w=rng.integers(200, 256, (3000, 3), np.uint8), z=np.uint8(3))
     assert_matches(model, [rng.integers(0, 256, (2, 3000), np.uint8)])
+
+
+def rounded(name, low, high):
+    """Nodes and constants that round `name` to 256 steps over a range, as `name`r."""
+    scale = (high - low) / 255
+    nodes = f"""{name}q = QuantizeLinear({name}, {name}s, {name}z)
+                {name}r = DequantizeLinear({name}q, {name}s, {name}z)"""
+    return nodes, {f"{name}s": np.float32(scale), f"{name}z": np.uint8(round(-low / scale))}
+
+
+@pytest.mark.parametrize(
+    ("steps", "kernel"),
+    [
+        ([("Div(a, root)", None), ("Erf({})", (-1, 1)), ("Add({}, one)", (0, 2)),
+          ("Mul(a, {})", (-0.4, 8)), ("Mul({}, half)", None)], "Gelu"),
+        # The quantizer has folded Clip(0, 6) into the range.
+        ([("Add(a, three)", (0, 6)), ("Mul(a, {})", (-2.3, 24)), ("Div({}, six)", None)],
+         "HardSwish"),
+        ([("Add(a, three)", (0, 7)), ("Mul(a, {})", (-2.3, 28)), ("Div({}, six)", None)], None),
+    ],
+)  # fmt: skip
+def test_an_activation_that_is_rounded_at_every_step_becomes_its_kernel(steps, kernel):
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "three": 3, "six": 6}
+    body, last, constants = "", "a", {name: np.float32(x) for name, x in numbers.items()}
+    for index, (call, limits) in enumerate(steps):
+        body, last = f"{body} t{index} = {call.format(last)}", f"t{index}"
+        if limits:
+            nodes, parameters = rounded(last, *limits)
+            body, last, constants = f"{body} {nodes}", f"{last}r", constants | parameters
+    model = between(f"{body} b = Identity({last})", np.uint8, "256", **constants)
+    module = assert_matches(model, [np.linspace(-4, 4, 256, dtype="f")], compare=within_one_step)
+    assert op_counts(module).keys() & {"Gelu", "HardSwish"} == ({kernel} if kernel else set())
+    assert not kernel or float_operators(module) == ["Dequantize"]
+
+
+def test_a_wide_depthwise_filter_is_computed_in_float_parts():
+    body = "w = DequantizeLinear<axis=0>(wq, ws, wz) b = Conv<group=16, pads=[3,3,3,3]>(a, w)"
+    model = between(body, np.uint8, "1,16,32,32", **quantized_weights((16, 1, 7, 7), 0))
+    assert (
+        float_operators(assert_matches(model, compare=within_one_step)).count("DepthwiseConv2D") > 1
+    )
+
+
+def test_a_transposed_convolution_of_dynamic_size_stays_integer():
+    body = "w = DequantizeLinear<axis=1>(wq, ws, wz) b = ConvTranspose<strides=[2,2]>(a, w)"
+    model = between(body, np.uint8, "1,4,H,W", **quantized_weights((4, 3, 3, 3), 1))
+    module = assert_matches(model, {"H": 4, "W": 5}, compare=within_one_step)
+    assert float_operators(module) == ["Dequantize"] and "TransposeConv" not in op_counts(module)

@@ -64,8 +64,12 @@ def elu(n: Call) -> Node:
 
 @lowers("HardSigmoid")
 def hard_sigmoid(n: Call) -> Node:
-    """Through Relu6, which fuses into the operator before."""
-    return mul(make(op.Relu6(add(mul(n.x, 6 * n["alpha"]), 6 * n["beta"]))), 1 / 6)
+    return clipped_line(n.x, n["alpha"], n["beta"])
+
+
+def clipped_line(x: Node, slope: float, offset: float) -> Node:
+    """slope * x + offset, within 0 and 1. It uses Relu6, which fuses into the operator before."""
+    return mul(make(op.Relu6(add(mul(x, 6 * slope), 6 * offset))), 1 / 6)
 
 
 @lowers("Softplus")

@@ -11,6 +11,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import values
+from circleopt.analysis.shapes import known_shape
 from circleopt.builder import eager as b
 from circleopt.builder.eager import BOOL, F32, I32, I64, add, cast, div, make, mul, select, sub
 from circleopt.errors import ModelError
@@ -91,7 +92,6 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "Floor": b.floor,
     "IsNaN": lambda x: reduce(b.either, fully_masked_rows(x), not_equal(x, x)),
     "Log": b.log,
-    "Log1p": log1p,
     "Neg": b.neg,
     "Not": b.unary(op.LogicalNot),
     "Reciprocal": lambda x: div(1, x),
@@ -107,6 +107,18 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
 @lowers(*_UNARY)
 def unary(n: Call) -> Node:
     return _UNARY[n.op_type](n.x)
+
+
+@lowers("Log1p", any_type=True)
+def log_of_one_plus(n: Call) -> Node:
+    """Near -1 a float64 has digits that float32 loses. From -1 to -0.5 its bits count steps."""
+    conversion = n.scope.conversion
+    result = log1p(x := conversion.as_float32(n.x))
+    if n.x.type.dtype is not DType.FLOAT64:
+        return result
+    conversion.note_float64()
+    steps = sub(int(np.float64(-1).view(np.int64)), b.bitcast(n.x, I64))
+    return select(b.less(x, -0.5), b.log(mul(cast(steps, F32), 2.0**-53)), result)
 
 
 def remainder(x: Node, y: Node) -> Node:
@@ -142,14 +154,21 @@ def _bitwise_and(x: Node, y: Node) -> Node:
     """From x + y = (x ^ y) + 2 (x & y), with the last bits apart so that nothing overflows."""
     dtype = x.type.dtype
     if dtype.bits > 32:
-        raise ModelError("LiteRT has no bitwise operators for 64 bits")
+        return _on_halves(_bitwise_and, x, y)
     x, y = cast(x, I32), cast(y, I32)
     high_x, high_y = b.floor_div(x, 2), b.floor_div(y, 2)
     high = sub(add(high_x, high_y), xor(high_x, high_y))
     return cast(add(high, mul(b.floor_mod(x, 2), b.floor_mod(y, 2))), dtype)
 
 
+def _on_halves(apply: Callable[[Node, Node], Node], x: Node, y: Node) -> Node:
+    """A bitwise operator for 64 bits, which LiteRT has only for 32."""
+    return b.bitcast(apply(b.bitcast(x, I32), b.bitcast(y, I32)), x.type.dtype)
+
+
 def _bitwise_xor(x: Node, y: Node) -> Node:
+    if x.type.dtype.bits > 32:
+        return _on_halves(xor, x, y)
     if x.type.dtype is DType.UINT32:
         return cast(xor(cast(x, I32), cast(y, I32)), DType.UINT32)
     return xor(x, y)
@@ -197,7 +216,16 @@ _BINARY: dict[str, Callable[[Node, Node], Node]] = {
 
 @lowers(*_BINARY)
 def binary(n: Call) -> Node:
-    return reduce(_BINARY[n.op_type], n.inputs)
+    return reduce(lambda x, y: _BINARY[n.op_type](*_unfilled(x, y)), n.inputs)
+
+
+def _unfilled(x: Node, y: Node) -> tuple[Node, Node]:
+    """A Fill of the other operand's shape, as `zeros_like` gives, is replaced by its value."""
+    if known_shape(x) is None or x.type.shape != y.type.shape:
+        return x, y
+    if isinstance(x, op.Fill):
+        return x.value, y
+    return x, y.value if isinstance(y, op.Fill) else y
 
 
 @lowers("Div")
@@ -222,6 +250,8 @@ def mod(n: Call) -> Node:
 @lowers("Pow")
 def power(n: Call) -> Node:
     x, y = n.x, n.y
+    if x.type.dtype is F32 and m.rank(y) <= (x.type.rank or 0) and b.number(y) in (2, 3):
+        return reduce(mul, [x] * int(b.number(y)))  # as onnxruntime computes these
     if x.type.dtype is F32 or x.type.dtype is y.type.dtype is I32:
         return make(op.Pow(x, cast(y, x.type.dtype)))
     exponents = np.array(n.numbers("Y")).reshape(y.type.static_shape or ())
@@ -238,14 +268,28 @@ def power(n: Call) -> Node:
 @lowers("BitShift")
 def bit_shift(n: Call) -> Node:
     dtype = n.x.type.dtype
-    if dtype.bits > 32:
-        raise ModelError("LiteRT has no bitwise operators for 64 bits")
-    x, count = cast(n.x, I64), cast(n.y, I64)
-    count = cast(select(b.less(count, 0), 32, b.minimum(count, 32)), I32)
-    factor = m.gather(b.constant([1 << bits for bits in range(33)], I64), count)
+    wide = dtype is DType.UINT64
+    x, count = (b.bitcast(each, I64) if wide else cast(each, I64) for each in (n.x, n.y))
+    count = cast(select(b.less(count, 0), dtype.bits, b.minimum(count, dtype.bits)), I32)
+
+    def power_of_two(exponents: Node) -> Node:
+        return m.gather(
+            b.constant([*(1 << bits for bits in range(63)), -1 << 63, 0], I64), exponents
+        )
+
+    def shifted_right(x: Node, bits: Node) -> Node:
+        return quotient(sub(x, b.floor_mod(x, factor := power_of_two(bits))), factor)
+
     if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
-        return cast(mul(x, factor), dtype)
-    return cast(quotient(sub(x, b.floor_mod(x, factor)), factor), dtype)
+        result = mul(x, power_of_two(count))
+    elif dtype.bits < 64:
+        result = shifted_right(x, count)
+    else:  # in two steps, since 2 ** 63 is no int64
+        half = b.floor_div(count, 2)
+        result = shifted_right(shifted_right(x, half), sub(count, half))
+        if wide:  # take away the copies of the sign bit
+            result = add(result, select(b.less(x, 0), power_of_two(sub(64, count)), 0))
+    return b.bitcast(result, dtype) if wide else cast(result, dtype)
 
 
 @lowers("IsInf")
@@ -280,6 +324,21 @@ def cast_to(n: Call) -> Node:
     x, dtype = n.x, dtype_of(n["to"]) if n.op_type == "Cast" else n.y.type.dtype
     ends = {x.type.dtype, dtype}
     if len(ends) > 1 and not ends.isdisjoint(b.OTHER_FLOATS):
-        n.scope.conversion.narrows_float64 |= DType.FLOAT64 in ends and F32 not in ends
-        x = n.scope.conversion.as_float32(x)
+        conversion = n.scope.conversion
+        if DType.FLOAT64 in ends and F32 not in ends:
+            conversion.note_float64()
+        # A cast down and straight back is meant to round. Others only mark a half-precision part.
+        undoes = isinstance(x, op.Cast) and x.x.type.dtype is dtype and x in conversion.casts
+        x = cast(x, F32) if undoes else conversion.as_float32(x)
+        if dtype in b.OTHER_FLOATS:
+            conversion.casts.add(x := conversion.declared_as(x, dtype))
     return cast(x, dtype)
+
+
+@lowers("BitCast", any_type=True)
+def bit_cast(n: Call) -> Node:
+    x, dtype = n.x, dtype_of(n["to"])
+    if dtype.bits != x.type.dtype.bits or dtype.bits < 8 or dtype is BOOL:
+        raise ModelError(f"LiteRT cannot read {x.type.dtype} as {dtype}")
+    x = n.scope.conversion.plain(x, keep_quantized=False) if x.type.quantization else x
+    return b.bitcast(x, dtype)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
 from circleopt import nodes as op
@@ -11,11 +9,12 @@ from circleopt.builder import eager as b
 from circleopt.builder.eager import F32, I64, cast, make, make_all
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import moves as m
+from circleopt.formats.onnx.lowerings.control import repeat
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
 
-MAX_KERNELS = 1024
+_MAX_UNROLLED = 1024
 _FAR = 1 << 23
 
 
@@ -32,11 +31,10 @@ def _corners(boxes: Node, count: m.Size, centred: bool) -> Node:
 
 @lowers("NonMaxSuppression")
 def non_max_suppression(n: Call) -> Node:
-    images, classes = map(m.static, m.shape(n.y)[:2])
+    images, classes, count = m.sizes_of(n.y)
     (overlap,) = n.numbers("iou_threshold") or [0]
-    if not 0 < images * classes <= MAX_KERNELS or not 0 <= overlap < 1:
-        raise ModelError(f"it takes up to {MAX_KERNELS} images and classes, and an IoU below 1")
-    count = m.sizes_of(n.y)[2]
+    if not 0 <= overlap < 1:
+        raise ModelError("its iou_threshold must be from 0 to less than 1")
     boxes = _corners(n.x, count, n["center_point_box"])
     most = m.as_int32(m.reshape(n.operand("max_output_boxes_per_class") or i32(0), []))
     most = b.clip(most, 0, count)
@@ -48,13 +46,34 @@ def non_max_suppression(n: Call) -> Node:
     lowest = n.operand("score_threshold")
     passes = b.greater(scores, m.reshape(lowest, [])) if lowest else b.equal(scores, scores)
     ranks = m.flatten(b.select(passes, ranks, 0), 2)
-    order, rows = m.flatten(order, 2), []
-    for row, (image, kind) in enumerate(itertools.product(range(images), range(classes))):
-        numbers = m.gather(order, i32(row))
-        candidates = m.gather(m.gather(boxes, i32(image)), numbers), m.gather(ranks, i32(row))
-        kept, length = make_all(
-            op.NonMaxSuppressionV4(*candidates, most, threshold, b.constant(0.5, F32))
-        )
-        chosen = m.gather(numbers, make(op.Slice(kept, i32([0]), m.vector([length]))))
-        rows.append(b.add(b.mul(m.unsqueeze(chosen, [1]), i32([0, 0, 1])), i32([image, kind, 0])))
-    return cast(m.concat(rows, 0), I64)
+    fixed = [boxes, m.flatten(order, 2), ranks, most, threshold, m.scalar(classes)]
+    total = m.product([images, classes])
+    if isinstance(total, int) and 0 < total <= _MAX_UNROLLED:
+        return cast(m.concat([_selected(i32(row), fixed) for row in range(total)], 0), I64)
+
+    def condition(state: list[Node], fixed: list[Node]) -> list[Node]:
+        return [b.less(state[0], m.sizes_of(fixed[1])[0])]
+
+    def body(state: list[Node], fixed: list[Node]) -> list[Node]:
+        row, found = state
+        return [b.add(row, 1), make(op.Concatenation([found, _selected(row, fixed)]))]
+
+    return cast(
+        repeat("suppression", [i32(0), m.zeros([0, 3], most)], fixed, condition, body)[1], I64
+    )
+
+
+def _selected(row: Node, operands: list[Node]) -> Node:
+    """The (image, class, box) triples of one image and class."""
+    boxes, order, ranks, most, threshold, classes = operands
+    image, kind, numbers = (
+        b.floor_div(row, classes),
+        b.floor_mod(row, classes),
+        m.gather(order, row),
+    )
+    candidates = m.gather(m.gather(boxes, image), numbers), m.gather(ranks, row)
+    kept, length = make_all(
+        op.NonMaxSuppressionV4(*candidates, most, threshold, b.constant(0.5, F32))
+    )
+    chosen = m.gather(numbers, make(op.Slice(kept, i32([0]), m.vector([length]))))
+    return b.add(b.mul(m.unsqueeze(chosen, [1]), i32([0, 0, 1])), m.vector([image, kind, 0]))

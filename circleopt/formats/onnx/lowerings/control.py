@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from onnx import GraphProto
@@ -14,10 +15,14 @@ from circleopt.builder.eager import BOOL, I64, make, make_all, number
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.order import captured
+from circleopt.formats.onnx.refusals import Abandoned
+from circleopt.formats.onnx.stored_sizes import works_at_any_size
 from circleopt.formats.onnx.table import Call, Value, lowers
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
 from circleopt.types import Type
+
+_MAX_SLICE_RANK = 5
 
 Step: TypeAlias = Callable[[list[Node], list[Node]], list[Node]]
 """Given a loop's state and the values that do not change."""
@@ -128,12 +133,67 @@ def if_(n: Call) -> list[Value] | list[Node]:
         return n.scope.graph(n["then_branch" if taken else "else_branch"], {})
     names, outer = _captures(n, n["then_branch"], n["else_branch"])
 
-    def branch(name: str) -> Graph:
-        return _subgraph(name, [], outer, lambda _, inner: _lowered(n, n[name], names, inner, []))
-
-    then, otherwise = branch("then_branch"), branch("else_branch")
+    failures, branches, invalid = n.scope.conversion.failures, {}, {}
+    start = len(failures)
+    for name in "then_branch", "else_branch":
+        before = len(failures)
+        try:
+            branches[name] = _subgraph(name, [], outer, partial(_branch, n, n[name], names))
+        except Abandoned:
+            invalid[name] = len(failures) > before and failures[before].is_invalid
+    if len(branches) == 1 and all(invalid.values()):
+        del failures[start:]
+        (name,) = branches
+        taken = m.reshape(n.x, [])
+        return _asserting(taken if name == "then_branch" else b.equal(taken, False), n, n[name])
+    if invalid:
+        raise Abandoned
+    if not all(map(works_at_any_size, branches.values())):
+        outer = [*outer, b.cast(m.reshape(n.x, []), b.I32)]
+        for name in branches:
+            branches[name] = _subgraph(name, [], outer, partial(_deferred_branch, n, name, names))
+    then, otherwise = branches.values()
     types = [_common(*pair) for pair in zip(then.type.outputs, otherwise.type.outputs, strict=True)]
     return _results(op.If(n.x, _passed(outer), then_subgraph=then, else_subgraph=otherwise), types)
+
+
+def _branch(
+    n: Call, graph: GraphProto, names: list[str], _: list[Node], outer: list[Node]
+) -> list[Node]:
+    return _lowered(n, graph, names, outer, [])
+
+
+def _deferred_branch(
+    n: Call, name: str, names: list[str], _: list[Node], outer: list[Node]
+) -> list[Node]:
+    """LiteRT prepares both branches, and fails if the one not taken does not suit the sizes.
+
+    It stops preparing at a Slice from a computed place, so each dynamic input goes through one.
+    The last of `outer` is the condition as a number, which gives that place: 0.
+    """
+    zero = b.sub(1, outer[-1]) if name == "then_branch" else outer[-1]
+
+    def deferred(x: Node) -> Node:
+        if x.type.static_shape is not None or not 0 < (x.type.rank or 0) <= _MAX_SLICE_RANK:
+            return x
+        sizes = [size if isinstance(size, int) else -1 for size in m.shape(x)]
+        return make(op.Slice(x, m.vector([zero] * len(sizes)), op.i32(sizes)))
+
+    return _lowered(n, n[name], names, list(map(deferred, outer[:-1])), [])
+
+
+def _asserting(condition: Node, n: Call, branch: GraphProto) -> list[Node]:
+    """The only branch that can run at these shapes. If the other is asked for, ONNX fails.
+
+    So does LiteRT: it then finds a Gather's index out of range.
+    """
+    index = b.sub(1, b.cast(condition, b.I32))
+    results = _tensors(n.scope.graph(branch, {}))
+    known = [x for x in results if isinstance(x, Const) or x.content]
+    return [
+        x if x in known and len(known) < len(results) else m.gather(m.unsqueeze(x, [0]), index)
+        for x in results
+    ]
 
 
 def _repeat_stacking(
@@ -141,19 +201,31 @@ def _repeat_stacking(
 ) -> list[Node]:
     """As `repeat`, but what `step` gives beyond the state is stacked, over the iterations."""
     count = len(state)
-    trial = _subgraph(name, [x.type for x in state], fixed, step)
-    stacks = [
-        m.zeros([0, *map(m.static, m.shape(output.x))], output.x)
-        for output in trial.outputs[count:]
+    items = [x.x for x in _subgraph(name, [x.type for x in state], fixed, step).outputs[count:]]
+    # Items of a dynamic shape are appended to a vector, and the last one's shape is kept.
+    dynamic = [index for index, x in enumerate(items) if x.type.static_shape is None]
+    stacks = [m.zeros([0, *(x.type.static_shape or ())], x) for x in items]
+    shapes = [
+        op.i32([0, *(size if isinstance(size, int) else 0 for size in m.shape(items[index]))])
+        for index in dynamic
     ]
 
     def stacking(state: list[Node], fixed: list[Node]) -> list[Node]:
         results = step(state[:count], fixed)
-        pairs = zip(state[count:], results[count:], strict=True)
-        grown = [make(op.Concatenation([stack, m.unsqueeze(x, [0])])) for stack, x in pairs]
+        new, grown, measured = results[count:], [], iter(state[count + len(items) :])
+        for index, (stack, x) in enumerate(zip(state[count:], new, strict=False)):
+            item = m.flatten(x) if index in dynamic else m.unsqueeze(x, [0])
+            grown.append(make(op.Concatenation([stack, item])))
+        for index, shape in zip(dynamic, measured, strict=True):
+            grown.append(m.vector([b.add(m.gather(shape, op.i32(0)), 1), *m.sizes_of(new[index])]))
         return [*results[:count], *grown]
 
-    return repeat(name, [*state, *stacks], fixed, condition, stacking)
+    results = repeat(name, [*state, *stacks, *shapes], fixed, condition, stacking)
+    for index, shape in zip(dynamic, results[count + len(items) :], strict=True):
+        sizes = (size if isinstance(size, int) else None for size in m.shape(items[index]))
+        type = items[index].type.with_shape([None, *sizes])
+        results[count + index] = make(op.Reshape(results[count + index], shape, type=type))
+    return results[: count + len(items)]
 
 
 @lowers("Loop", any_type=True)

@@ -11,7 +11,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.builder import eager as b
 from circleopt.builder.eager import make, make_all
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, ShapeError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.lowerings.windows import (
     Window,
@@ -31,7 +31,9 @@ _MAX_BLOCK = 4096  # elements
 
 
 def kernel_of(n: Call, weights: Node) -> list[int]:
-    if not 3 <= m.rank(n.x) == m.rank(weights) <= 5:
+    if m.rank(n.x) != m.rank(weights):
+        raise ShapeError(f"weights {weights.type} do not suit {n.x.type}")
+    if not 3 <= m.rank(n.x) <= 5:
         raise ModelError(f"only 1 to 3 dimensions are supported, not {n.x.type} by {weights.type}")
     return [m.static(size) for size in m.shape(weights)[2:]]
 
@@ -48,7 +50,7 @@ def convolution(n: Call, x: Node, weights: Node, bias: Node | None) -> Node:
 
 def _bias(bias: Node | None, channels: int, like: Node) -> Node:
     if bias is not None and m.shape(bias) != (channels,):
-        raise ModelError(f"the bias {bias.type} does not suit {channels} channels")
+        raise ShapeError(f"the bias {bias.type} does not suit {channels} channels")
     return bias or m.zeros([channels], like)
 
 
@@ -62,7 +64,7 @@ def convolved(
     outputs, depth = map(m.static, m.shape(weights)[:2])
     channels = m.shape(x)[-1]
     if groups < 1 or outputs % groups or (isinstance(channels, int) and channels != depth * groups):
-        raise ModelError(
+        raise ShapeError(
             f"weights {weights.type} in {groups} groups do not suit {channels} channels"
         )
     bias = _bias(bias, outputs, x)
@@ -154,7 +156,7 @@ def _transposed(x: Node, weights: Node, bias: Node | None, windows: Sequence[Win
     batch, *lengths, channels = m.sizes_of(x)
     inputs, outputs = map(m.static, m.shape(weights)[:2])
     if isinstance(channels, int) and channels != inputs:
-        raise ModelError(f"weights {weights.type} do not suit {channels} channels")
+        raise ShapeError(f"weights {weights.type} do not suit {channels} channels")
     margins = [window.known_margins(None) for window in windows]
     spares = [w.span - w.stride - sum(pair) for w, pair in zip(windows, margins, strict=True)]
     same = any(map(any, margins)) and all(

@@ -10,8 +10,10 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.builder import eager as b
 from circleopt.builder.eager import BOOL, I32, I64, cast, make
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, ShapeError
 from circleopt.formats.onnx import moves as m
+from circleopt.formats.onnx.lowerings.arithmetic import quotient
+from circleopt.formats.onnx.lowerings.windows import declared_windows
 from circleopt.formats.onnx.moves import Size
 from circleopt.formats.onnx.signs import never_negative
 from circleopt.formats.onnx.table import Call, lowers
@@ -25,11 +27,11 @@ _COMBINATIONS = {
 }
 
 
-def _from_front(indices: Node, size: Size) -> Node:
+def from_front(indices: Node, size: Size) -> Node:
     """Wrap negative indices. `size` may be a vector, for the last axis of `indices`."""
     match indices, m.scalar(size):
         case Const(array=at), Const(array=limit) if ((at < -limit) | (at >= limit)).any():
-            raise ModelError(f"an index is out of range for size {limit.tolist()}")
+            raise ShapeError(f"an index is out of range for size {limit.tolist()}")
     indices = cast(indices, I32)
     if never_negative(indices):
         return indices
@@ -89,7 +91,7 @@ def _partial_lines(x: Node, indices: Node) -> dict[int, Node] | None:
     if (lines := _lines(indices)) is None:
         return None
     return {
-        axis: _from_front(line, m.sizes_of(x)[axis])
+        axis: from_front(line, m.sizes_of(x)[axis])
         for axis, line in enumerate(lines)
         if not _is_whole(line, m.shape(x)[axis])
     }
@@ -98,14 +100,14 @@ def _partial_lines(x: Node, indices: Node) -> dict[int, Node] | None:
 @lowers("Gather", quantized=True)
 def gather(n: Call) -> Node:
     axis = n.axis()
-    return m.gather(n.x, _from_front(n.y, m.sizes_of(n.x)[axis]), axis)
+    return m.gather(n.x, from_front(n.y, m.sizes_of(n.x)[axis]), axis)
 
 
 def _element_numbers(x: Node, indices: Node, axis: int) -> Node:
     sizes, rank = m.sizes_of(x), m.rank(x)
     if m.rank(indices) != rank:
-        raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
-    result = b.mul(_from_front(indices, sizes[axis]), m.product(sizes[axis + 1 :]))
+        raise ShapeError(f"indices {indices.type} must have the rank of {x.type}")
+    result = b.mul(from_front(indices, sizes[axis]), m.product(sizes[axis + 1 :]))
     for other, count in enumerate(m.sizes_of(indices)):
         if other != axis and m.known(count) != 1:
             steps = b.mul(m.iota(count), m.product(sizes[other + 1 :]))
@@ -117,12 +119,12 @@ def _slice_numbers(x: Node, indices: Node, batch_axes: int) -> tuple[Node, int]:
     """The rows that GatherND's indices name, if so many leading axes of `x` are merged."""
     sizes, depth = m.sizes_of(x), batch_axes + m.static(m.shape(indices)[-1])
     if depth > len(sizes) or batch_axes >= m.rank(indices):
-        raise ModelError(f"indices {indices.type} cannot address {x.type}")
+        raise ShapeError(f"indices {indices.type} cannot address {x.type}")
     strides = [m.product(sizes[axis + 1 : depth]) for axis in range(depth)]
     if depth == batch_axes:
         rows = m.full(m.sizes_of(indices)[:-1], i32(0))
     else:
-        places = _from_front(indices, m.vector(sizes[batch_axes:depth]))
+        places = from_front(indices, m.vector(sizes[batch_axes:depth]))
         rows = make(op.Sum(b.mul(places, m.vector(strides[batch_axes:])), i32([-1])))
     for axis in range(batch_axes):
         rows = b.add(rows, m.along(b.mul(m.iota(sizes[axis]), strides[axis]), axis, m.rank(rows)))
@@ -141,14 +143,14 @@ def gather_nd(n: Call) -> Node:
     sizes = m.sizes_of(n.x)
     rows, depth = _slice_numbers(n.x, n.y, n["batch_dims"] or 0)
     if depth and not n["batch_dims"]:
-        return make(op.GatherNd(n.x, _from_front(n.y, m.vector(sizes[:depth]))))
+        return make(op.GatherNd(n.x, from_front(n.y, m.vector(sizes[:depth]))))
     return m.gather(m.reshape(n.x, [m.product(sizes[:depth]), *sizes[depth:]]), rows)
 
 
 @lowers("ScatterElements", "Scatter", "ScatterND")
 def scatter(n: Call) -> Node:
     x, indices, updates = n.inputs
-    reduction = n.choice("reduction", None, "none", "add", *_COMBINATIONS) or "none"
+    reduction = n.choice("reduction", None, "none", "add", "mean", *_COMBINATIONS) or "none"
     if n.op_type != "ScatterND":
         rows, depth = _element_numbers(x, indices, n.axis()), m.rank(x)
     elif reduction == "none" and (lines := _partial_lines(x, indices)) is not None:
@@ -161,8 +163,15 @@ def scatter(n: Call) -> Node:
     sizes = m.sizes_of(table)
     if reduction == "none":
         table = _replaced(table, [(0, rows)], updates)
-    elif reduction == "add":
-        table = b.add(table, make(op.ScatterNd(m.unsqueeze(rows, [1]), updates, m.vector(sizes))))
+    elif reduction in ("add", "mean"):
+        places = m.unsqueeze(rows, [1])
+        table = b.add(table, make(op.ScatterNd(places, updates, m.vector(sizes))))
+        if reduction == "mean":
+            ones = m.full([m.sizes_of(rows)[0], 1], b.constant(1, x.type.dtype))
+            counts = b.add(make(op.ScatterNd(places, ones, m.vector([sizes[0], 1]))), 1)
+            if x.type.dtype.is_integer:  # rounded down
+                table = b.sub(table, b.floor_mod(table, counts))
+            table = quotient(table, counts)
     else:
         segments, combine = _COMBINATIONS[reduction]
         table = combine(table, make(segments(updates, rows, m.scalar(sizes[0]))))
@@ -193,6 +202,39 @@ def _replaced(x: Node, lines: Sequence[tuple[int, Node]], updates: Node) -> Node
         later = make(op.UnsortedSegmentMax(b.add(m.iota(count), size), places, m.scalar(size)))
         sources = b.maximum(later, m.iota(size))
     return m.gather(m.concat([x, updates], axis), sources, axis)
+
+
+@lowers("TensorScatter")
+def tensor_scatter(n: Call) -> Node:
+    """Writes a run of rows into a cache, from a start of its own for each batch element."""
+    cache, update, axis = n.x, n.y, n.axis()
+    circular = n.choice("mode", "linear", "circular") == "circular"
+    given = n.operand("write_indices")
+    starts = cast(given, I32) if given else i32([0])
+    if not circular and (not given or m.shape(cache)[0] == 1):
+        zeros = [i32([0] * count) for count in (axis, m.rank(cache) - axis - 1)]
+        corner = m.concat([zeros[0], m.reshape(starts, [1]), zeros[1]], 0)
+        return make(op.DynamicUpdateSlice(cache, update, corner))
+    size, count = m.sizes_of(cache)[axis], m.sizes_of(update)[axis]
+    places = b.sub(m.iota(size), m.unsqueeze(starts, [1]))
+    places = b.floor_mod(places, size) if circular else places
+    written = b.both(b.at_least(places, 0), b.less(places, count))
+    sources = b.select(written, b.add(places, size), m.iota(size))
+    sources = m.broadcast_to(sources, [m.sizes_of(cache)[0], size])
+    return make(op.Gather(m.concat([cache, update], axis), sources, axis=axis, batch_dims=1))
+
+
+@lowers("MaxUnpool")
+def max_unpool(n: Call) -> Node:
+    """The indices number the elements of the whole result."""
+    sizes = m.sizes_of(n.x)
+    for axis, window in enumerate(declared_windows(n, n["kernel_shape"]), 2):
+        beyond = window.span - window.stride - sum(window.known_margins(None))
+        sizes[axis] = b.add(b.mul(sizes[axis], window.stride), beyond)
+    if given := n.operand("output_shape"):
+        sizes = m.elements(given)
+    blank, places = m.zeros([m.product(sizes)], n.x), m.flatten(cast(n.y, I32))
+    return m.reshape(_replaced(blank, [(0, places)], m.flatten(n.x)), sizes)
 
 
 def _true_places(x: Node) -> Node:

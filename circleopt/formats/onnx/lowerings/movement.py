@@ -13,7 +13,7 @@ from circleopt.builder.eager import BOOL, I32, MAX_SIZE, make, make_all
 from circleopt.errors import ModelError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.moves import Size
-from circleopt.formats.onnx.signs import never_negative
+from circleopt.formats.onnx.signs import is_non_negative, never_negative
 from circleopt.formats.onnx.table import Call, Value, lowers
 from circleopt.nodes import Node, i32
 from circleopt.types import dim
@@ -132,15 +132,26 @@ def pad(n: Call) -> Node:
     if len(amounts) != 2 * len(axes):
         raise ModelError(f"{len(amounts)} pads do not suit {len(axes)} axes")
     given = {axis: (amounts[i], amounts[i + len(axes)]) for i, axis in enumerate(axes)}
-    margins = {
-        axis: (_positive(before), _positive(after)) for axis, (before, after) in given.items()
-    }
+    sizes = [dim.add(size, *map(m.known, given.get(i, ()))) for i, size in enumerate(m.shape(x))]
+    margins, crops = {}, {}
+    for axis, pair in given.items():
+        adds = [is_non_negative(m.known(amount), sizes) for amount in pair]
+        before, after = (a if sure else _positive(a) for a, sure in zip(pair, adds, strict=True))
+        margins[axis], crops[axis] = (
+            (before, after),
+            (0 if adds[0] else pair[0], 0 if adds[1] else pair[1]),
+        )
     mode = n.choice("mode", "constant", "reflect", "edge", "wrap")
     if mode == "constant":
         value = n.operand("constant_value") or n.operand("value")
         value = b.cast(value, x.type.dtype) if value and value.type.element_count != 0 else None
-        return _cropped(m.pad(x, margins, value), given)
-    x = _cropped(x, given)
+        x = _cropped(m.pad(x, margins, value), crops)
+        return (
+            b.make(x.with_fields(type=x.type.with_shape(sizes)))
+            if None in m.shape(x) and x is not n.x
+            else x
+        )
+    x = _cropped(x, crops)
     margins = {axis: pair for axis, pair in margins.items() if pair != (0, 0)}
     if mode == "reflect" and margins and all(_mirrors(m.shape(x)[i], margins[i]) for i in margins):
         table = m.paddings([margins.get(axis, (0, 0)) for axis in range(m.rank(x))])

@@ -16,7 +16,7 @@ from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Const, Node, i32
 
 
-def _standardized(x: Node, axes: Sequence[int], epsilon: float) -> list[Node]:
+def standardized(x: Node, axes: Sequence[int], epsilon: float) -> list[Node]:
     """The result, the mean, and the inverse of the standard deviation."""
     mean = reduced(op.Mean, x, axes)
     centred = sub(x, mean)
@@ -45,7 +45,7 @@ def instance_norm(n: Call) -> Node:
     if m.rank(x) == 4 and isinstance(scale, Const) and isinstance(shift, Const):
         result = op.InstanceNorm(m.channels_last(x), scale, shift, epsilon=n["epsilon"])
         return m.channels_first(make(result))
-    return _per_channel(_standardized(x, range(2, m.rank(x)), n["epsilon"])[0], scale, shift)
+    return _per_channel(standardized(x, range(2, m.rank(x)), n["epsilon"])[0], scale, shift)
 
 
 @lowers("GroupNormalization")
@@ -54,7 +54,7 @@ def group_norm(n: Call) -> Node:
     batch, channels, *space = sizes = m.sizes_of(x)
     groups = n["num_groups"]
     grouped = m.reshape(x, [batch, groups, m.static(m.known(channels)) // groups, m.product(space)])
-    result = _standardized(grouped, [2, 3], n["epsilon"])[0]
+    result = standardized(grouped, [2, 3], n["epsilon"])[0]
     if n.version < 21:  # a scale for each group
         return m.reshape(_per_channel(result, scale, shift), sizes)
     return _per_channel(m.reshape(result, sizes), scale, shift)
@@ -62,15 +62,18 @@ def group_norm(n: Call) -> Node:
 
 @lowers("LayerNormalization")
 def layer_norm(n: Call) -> list[Node]:
-    result, *statistics = _standardized(n.x, range(n.axis(), m.rank(n.x)), n["epsilon"])
+    result, *statistics = standardized(n.x, range(n.axis(), m.rank(n.x)), n["epsilon"])
     result, shift = mul(result, n.y), n.operand("B")
     return [add(result, shift) if shift else result, *statistics]
 
 
 @lowers("RMSNormalization")
 def rms_norm(n: Call) -> Node:
-    mean_square = reduced(op.Mean, mul(n.x, n.x), range(n.axis(), m.rank(n.x)))
-    return mul(mul(n.x, b.rsqrt(add(mean_square, n["epsilon"]))), n.y)
+    return mul(root_mean_normalized(n.x, range(n.axis(), m.rank(n.x)), n["epsilon"]), n.y)
+
+
+def root_mean_normalized(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    return mul(x, b.rsqrt(add(reduced(op.Mean, mul(x, x), axes), epsilon)))
 
 
 @lowers("LpNormalization")

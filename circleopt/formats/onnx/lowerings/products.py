@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from circleopt import nodes as op
-from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.constants import is_weight, stored_constant
 from circleopt.builder import eager as b
 from circleopt.builder.eager import F32, make
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, ShapeError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node
 
 _MAX_MATMUL_RANK = 5
+_MAX_DETERMINANT = 4
+_LAST_GEMM_OF_MATRICES = 13  # later versions take an input of any rank
 
 
 def linear(x: Node, weights: Node, bias: Node | None = None) -> Node:
@@ -24,15 +29,17 @@ def linear(x: Node, weights: Node, bias: Node | None = None) -> Node:
         return m.squeeze(linear(m.unsqueeze(x, [0]), weights, bias), [0])
     if x.type.dtype is not F32 or 0 in (*m.shape(x), *m.shape(weights)):
         result = _summed_products(x, m.transpose(weights, [1, 0]))
-    elif not stored_constant(weights):
+    elif not is_weight(weights):
         result = make(op.BatchMatMul(x, weights, adj_y=True))
     else:
         units, depth = m.shape(weights)
         if isinstance(m.shape(x)[-1], int) and m.shape(x)[-1] != depth:
-            raise ModelError(f"{x.type} cannot be multiplied by weights of depth {depth}")
+            raise ShapeError(f"{x.type} cannot be multiplied by weights of depth {depth}")
         own = bias and stored_constant(bias) and m.shape(bias) in ((units,), (1, units))
         vector, bias = (m.reshape(bias, [-1]), None) if bias and own else (None, bias)
-        result = make(op.FullyConnected(x, weights, vector, keep_num_dims=m.rank(x) > 2))
+        hybrid = weights.type.dtype is not F32
+        layer = op.FullyConnected(x, weights, vector, keep_num_dims=m.rank(x) > 2)
+        result = make(layer.with_fields(asymmetric_quantize_inputs=hybrid))
     return b.add(result, bias) if bias else result
 
 
@@ -68,13 +75,26 @@ def gemm(n: Call) -> Node:
     bias = n.operand("C") if n["beta"] else None
     if x.type.dtype is not F32 and (n["alpha"] % 1 or n["beta"] % 1):
         raise ModelError("integers cannot be scaled by a fraction")
-    if m.rank(n.y) != 2:
-        raise ModelError(f"{n.y.type} is not a matrix")
+    if m.rank(n.y) != 2 or (m.rank(x) != 2 and n.version <= _LAST_GEMM_OF_MATRICES):
+        raise ShapeError(f"{n.x.type} and {n.y.type} are not both matrices")
     bias = bias and b.mul(bias, n["beta"])
     if n["alpha"] == 1 and (n["transB"] or stored_constant(n.y)):
         return linear(x, n.y if n["transB"] else m.transpose(n.y, [1, 0]), bias)
     result = b.mul(linear(x, n.y) if n["transB"] else matmul(x, n.y), n["alpha"])
     return b.add(result, bias) if bias else result
+
+
+@lowers("Det")
+def determinant(n: Call) -> Node:
+    """By Leibniz's formula, which suits the small matrices of geometry."""
+    if not 0 < (size := m.static(m.shape(n.x)[-1])) <= _MAX_DETERMINANT:
+        raise ModelError(f"it takes matrices of up to {_MAX_DETERMINANT} rows, not {size}")
+    orders = np.array(list(itertools.permutations(range(size))))
+    signs = b.constant(np.round(np.linalg.det(np.eye(size)[orders])), F32)
+    flat = m.reshape(n.x, [*m.sizes_of(n.x)[:-2], size * size])
+    factors = m.gather(flat, op.i32(orders + size * np.arange(size)), m.rank(flat) - 1)
+    terms = b.mul(reduced(op.ReduceProd, factors, [-1], keep=False), signs)
+    return reduced(op.Sum, terms, [-1], keep=False)
 
 
 @lowers("Einsum")

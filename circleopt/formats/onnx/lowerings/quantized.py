@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from circleopt import nodes as op
 from circleopt.analysis.axes import axis_of
 from circleopt.analysis.constants import stored_constant
 from circleopt.builder import eager as b
@@ -18,9 +19,13 @@ from circleopt.formats.onnx.lowerings.products import matmul
 from circleopt.formats.onnx.table import Call, lowers
 from circleopt.formats.onnx.tensors import dtype_of
 from circleopt.nodes import Const, Node
-from circleopt.types import DType, Quantization, Type
+from circleopt.types import UNTYPED, DType, Quantization, Type
 
 I8, U8 = DType.INT8, DType.UINT8
+WIDENED = (
+    "LiteRT has no kernel for some weights that are quantized in blocks, so they are stored as "
+    "float32; it takes 4-bit matrices with blocks of 32, 64, ... along the summed axis"
+)
 _EXACT_SUMS = 1 << 24  # float32 holds every whole number up to this
 
 
@@ -68,6 +73,10 @@ def dequantize(x: Node, scale: Node, zero: Node | None, axis: int = 1, block: in
     if found and dtype.is_integer and dtype.bits <= 8:
         if isinstance(x, Const):
             return int8.dequantized(x.with_fields(type=Type(dtype, x.shape, found)))
+        if isinstance(x, op.Gather) and isinstance(x.x, Const) and found.per_tensor:  # an embedding
+            table = x.x.with_fields(type=Type(dtype, x.x.shape, found))
+            if dtype in (I8, U8):
+                return int8.dequantized(b.make(x.with_fields(x=table, type=UNTYPED)))
         if x.type.quantization == found:
             return int8.dequantized(x)
     result = cast(x, F32)
@@ -90,6 +99,8 @@ def dequantize_linear(n: Call) -> Node:
     dtype = dtype_of(n["output_dtype"]) if n["output_dtype"] else n.y.type.dtype
     zero, axis, block = n.operand("x_zero_point"), n["axis"] or 0, n["block_size"] or 0
     conversion = n.scope.conversion
+    if block and isinstance(n.x, Const):
+        conversion.notes.add(WIDENED)
     result = dequantize(n.x, conversion.as_float32(n.y), zero, axis, block)
     return conversion.declared_as(result, dtype)
 

@@ -6,12 +6,12 @@ LiteRT's own LSTM keeps its state from one run to the next, which ONNX's does no
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from circleopt import nodes as op
 from circleopt.builder import eager as b
 from circleopt.builder.eager import add, make, make_all, mul, sub
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, ShapeError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.lowerings.control import repeat
 from circleopt.formats.onnx.lowerings.products import linear
@@ -19,6 +19,9 @@ from circleopt.formats.onnx.table import Call, lowers
 from circleopt.nodes import Node, i32
 
 MAX_UNROLLED_STEPS = 32
+
+Matrix: TypeAlias = Callable[[str, int], Node]
+"""Gives the weights W or R of one direction, as [gates * units, depth]."""
 
 _ACTIVATIONS = {"sigmoid": b.sigmoid, "tanh": b.tanh, "relu": b.unary(op.Relu)}
 _DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
@@ -32,6 +35,7 @@ class Cell(NamedTuple):
     """One direction of an operator."""
 
     n: Call
+    kind: str
     activations: list[Callable[[Node], Node]]
 
     def activated(self, which: int, x: Node) -> Node:
@@ -40,10 +44,10 @@ class Cell(NamedTuple):
 
     def step(self, x: Node, state: list[Node], weights: list[Node]) -> list[Node]:
         """The next state, from an input that is multiplied by its weights already."""
-        if self.n.op_type == "GRU":
+        if self.kind == "GRU":
             return [self._gru(x, state[0], *weights)]
         gates = add(x, linear(state[0], weights[0]))
-        if self.n.op_type == "RNN":
+        if self.kind == "RNN":
             return [self.activated(0, gates)]
         return self._lstm(gates, state[1], weights[1:])
 
@@ -72,15 +76,19 @@ class Cell(NamedTuple):
 
 
 @lowers("LSTM", "GRU", "RNN")
-def recurrent(n: Call) -> list[Node]:
+def recurrent(n: Call, kind: str = "", matrix: Matrix | None = None) -> list[Node]:
+    kind = kind or n.op_type
     direction = n.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    names = [name.lower() for name in n["activations"] or _DEFAULTS[n.op_type] * 2]
+    names = [name.lower() for name in n["activations"] or _DEFAULTS[kind] * 2]
     if unknown := set(names) - _ACTIVATIONS.keys():
         raise ModelError(f"the activation {min(unknown)!r} is not supported")
-    each = len(_DEFAULTS[n.op_type])
+    if m.rank(n.x) != 3:
+        raise ShapeError(f"its input must have rank 3, not be {n.x.type}")
+    each = len(_DEFAULTS[kind])
+    activations = [_ACTIVATIONS[name] for name in names]
     runs = [
-        _run(Cell(n, [_ACTIVATIONS[name] for name in names[i * each : (i + 1) * each]]), i, reverse)
+        _run(Cell(n, kind, activations[i * each : (i + 1) * each]), i, reverse, matrix)
         for i, reverse in enumerate(backwards)
     ]
     results = []
@@ -91,7 +99,7 @@ def recurrent(n: Call) -> list[Node]:
     return results
 
 
-def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
+def _run(cell: Cell, direction: int, reverse: bool, matrix: Matrix | None) -> list[Node]:
     """All the hidden states, [steps, batch, units], and then each last state."""
     n = cell.n
 
@@ -100,12 +108,14 @@ def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
         return whole and m.squeeze(m.sliced(whole, {axis: slice(direction, direction + 1)}), [axis])
 
     x = m.move_axis(n.x, 1, 0) if n["layout"] else n.x
-    input_weights, hidden_weights = own("W"), own("R")
+    input_weights, hidden_weights = (
+        matrix(name, direction) if matrix else own(name) for name in "WR"
+    )
     assert input_weights and hidden_weights
     rows, units = map(m.static, m.shape(hidden_weights))
     bias, hidden_bias = _parts(own("B") or m.zeros([2 * rows], x), 2)
     weights = [hidden_weights, *(_parts(peepholes, 3) if (peepholes := own("P")) else ())]
-    if n.op_type == "GRU":  # the candidate's second bias is added under the reset gate
+    if cell.kind == "GRU":  # the candidate's second bias is added under the reset gate
         gates, candidate = {0: slice(2 * units)}, {0: slice(2 * units, None)}
         weights = [
             m.sliced(hidden_weights, gates),
@@ -114,7 +124,7 @@ def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
         hidden_bias = m.pad(m.sliced(hidden_bias, gates), {0: (0, units)})
     projected = linear(x, input_weights, add(bias, hidden_bias))
     steps, batch, _ = m.sizes_of(x)
-    initial = ["initial_h", "initial_c"][: 1 + (n.op_type == "LSTM")]
+    initial = ["initial_h", "initial_c"][: 1 + (cell.kind == "LSTM")]
     state = [own(name, n["layout"] or 0) or m.zeros([batch, units], x) for name in initial]
     lengths = n.operand("sequence_lens")
     if isinstance(lengths, op.Const) and lengths.uniform == steps:
@@ -149,4 +159,4 @@ def _run(cell: Cell, direction: int, reverse: bool) -> list[Node]:
         return [b.less(state[0], m.sizes_of(fixed[0])[0])]
 
     blank = m.zeros([steps if n.wanted[0] else 1, batch, units], x)
-    return repeat(n.op_type.lower(), [i32(0), blank, *state], fixed, condition, body)[1:]
+    return repeat(cell.kind.lower(), [i32(0), blank, *state], fixed, condition, body)[1:]

@@ -101,3 +101,20 @@ def cumsum(n: Call) -> Node:
     (given,) = n.numbers("axis") or []
     axis = i32(axis_of(given, m.rank(n.x)))
     return make(op.Cumsum(n.x, axis, exclusive=bool(n["exclusive"]), reverse=bool(n["reverse"])))
+
+
+@lowers("CumProd")
+def cumprod(n: Call) -> Node:
+    """No kernel has it, so each step multiplies by a copy that is shifted twice as far."""
+    (given,) = n.numbers("axis") or []
+    x, axis = n.x, axis_of(given, m.rank(n.x))
+    length = m.static(m.shape(x)[axis])
+
+    def shifted(x: Node, by: int) -> Node:
+        margins = (-by, by) if n["reverse"] else (by, -by)
+        return m.pad(x, {axis: margins}, b.constant(1, x.type.dtype))
+
+    x = shifted(x, 1) if n["exclusive"] and length else x
+    for step in range(max(length - 1, 0).bit_length()):
+        x = b.mul(x, shifted(x, 1 << step))
+    return x

@@ -1,15 +1,17 @@
-"""Sequences, as exporters use them for unbind, chunk and stack: with lengths known beforehand."""
+"""Sequences and optionals within a graph, where their lengths are known beforehand."""
 
 from __future__ import annotations
 
 from circleopt.builder import eager as b
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, ShapeError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.lowerings.movement import split_into
-from circleopt.formats.onnx.table import Call, Tensors, lowers
+from circleopt.formats.onnx.table import Call, Tensors, Value, lowers
 from circleopt.nodes import Node
 
 MAX_LENGTH = 4096
+NOTHING = Tensors(())
+"""The empty optional."""
 
 
 def _items(n: Call) -> list[Node]:
@@ -68,3 +70,17 @@ def length(n: Call) -> Node:
 def concat(n: Call) -> Node:
     axis = n["axis"]
     return m.concat([m.unsqueeze(x, [axis]) if n["new_axis"] else x for x in _items(n)], axis)
+
+
+@lowers("Optional", "OptionalGetElement", any_type=True)
+def optional(n: Call) -> Value:
+    """An optional that has an element is just that element."""
+    value = next(iter(n.values), None) or NOTHING
+    if value is NOTHING and n.op_type != "Optional":
+        raise ShapeError("its optional is empty")
+    return value
+
+
+@lowers("OptionalHasElement", any_type=True)
+def has_element(n: Call) -> Node:
+    return b.constant((next(iter(n.values), None) or NOTHING) is not NOTHING, b.BOOL)

@@ -66,6 +66,9 @@ def range_(n: Call) -> Node:
     first, last, step = number(start), number(limit), number(delta)
     if None not in (first, last, step) and (count := math.ceil((last - first) / step)) < 1 << 16:
         return constant(first + step * np.arange(max(count, 0)), start.type.dtype)
+    counts_size = isinstance(limit, op.Cast) and b.is_size(limit.x) and never_negative(limit.x)
+    if counts_size and (first, step) == (0, 1) and start.type.dtype is F32:
+        return cast(m.iota(cast(vars(limit)["x"], I32)), F32)
     span = dim.sub(m.known(limit), m.known(start)) if start.type.dtype.is_integer else None
     ascends = is_non_negative(span) or (first == 0 and never_negative(limit))
     if not (step and step > 0 and ascends):

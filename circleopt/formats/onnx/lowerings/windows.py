@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from circleopt.analysis import windows as analysis
-from circleopt.errors import ModelError
+from circleopt.errors import ModelError, ShapeError
 from circleopt.formats.onnx import moves as m
 from circleopt.formats.onnx.table import Call
 from circleopt.nodes import Node
 from circleopt.types import Dim
 
 MAX_STEP = (1 << 15) - 1  # kernels hold strides and dilations in 16 bits
+
+CONVOLUTION_ATTRIBUTES: dict[str, Any] = {
+    "auto_pad": "NOTSET",
+    "group": 1,
+    **dict.fromkeys(("dilations", "kernel_shape", "pads", "strides"), list[int]),
+}
 
 
 class Window(NamedTuple):
@@ -57,7 +63,7 @@ def declared_windows(n: Call, kernel: Sequence[int], count: int | None = None) -
     steps, gaps = n["strides"] or [1] * count, n["dilations"] or [1] * count
     pads = n["pads"] or [0] * 2 * count
     if not len(kernel) == len(steps) == len(gaps) == len(pads) / 2 == count > 0:
-        raise ModelError(f"its kernel, strides, dilations or pads do not suit {n.x.type}")
+        raise ShapeError(f"its kernel, strides, dilations or pads do not suit {n.x.type}")
     if min(*kernel, *steps, *gaps) < 1 or max(*steps, *gaps) > MAX_STEP:
         raise ModelError(f"its kernel, strides and dilations must be from 1 to {MAX_STEP}")
     margins = zip(pads[:count], pads[count:], strict=True)
