@@ -36,6 +36,14 @@ def _names(_: click.Context, __: click.Parameter, lists: Iterable[str]) -> list[
     return [name.strip() for names in lists for name in names.split(",")]
 
 
+def _signatures(_: click.Context, __: click.Parameter, texts: list[str]) -> Any:
+    if texts:
+        from circleopt.edit.signatures import parse_signatures
+
+        return parse_signatures(texts)
+    return None
+
+
 def _pass_names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     from circleopt.passes.registry import list_passes
 
@@ -69,6 +77,14 @@ def _passes(flag: str, name: str, help: str) -> Callable[[_Function], _Function]
 @click.option("--partition", is_flag=True, help="Outline what the target runs into functions.")
 @click.option("--arena", metavar="SIZE", help="Fit tflite-micro's arena: min, or a size like 96k.")
 @click.option("--strip", is_flag=True, help="Drop all that the runtime does not read.")
+@click.option(
+    "--signature",
+    "signatures",
+    metavar="NAME:AXIS=SIZE,...",
+    multiple=True,
+    callback=_signatures,
+    help="Write a form with these axes frozen; repeatable. The forms share their weights.",
+)
 @edit_options
 @click.option("--drop-unknown-fields", is_flag=True, help="Lose fields of a newer schema.")
 @click.option("--report", metavar="FILE.html", type=click.Path(), help="Write a page on the run.")
@@ -87,6 +103,7 @@ def command(
     partition: bool,
     arena: str | None,
     strip: bool,
+    signatures: dict[str, dict[str, int]] | None,
     edits: Edits,
     drop_unknown_fields: bool,
     report: str | None,
@@ -133,6 +150,7 @@ def command(
                     skip=skip,
                     target=target,
                     partition=partition,
+                    signatures=signatures,
                     arena=arena,
                     strip=strip,
                     verify=verify and (any(edits) or not os.path.isfile(source) or source),

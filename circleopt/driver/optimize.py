@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from circleopt.files import Path, blaming, require_writable, write_atomically
 from circleopt.module import Module
 from circleopt.nodes.base import OPERATORS
 from circleopt.passes.circle2circle import EDITS, SETTINGS
+from circleopt.passes.pipeline import FOR_IMPORTED
 from circleopt.report.arena import ArenaUse
 from circleopt.report.fit import Fit
 from circleopt.report.summary import Figures, Requirements, Summary
@@ -48,6 +50,7 @@ def optimize(
     skip: Iterable[str] = (),
     target: Target | str | None = None,
     partition: bool = False,
+    signatures: Mapping[str, Mapping[str, int]] | None = None,
     arena: str | int | None = None,
     strip: bool = False,
     verify: bool | Path = False,
@@ -61,6 +64,7 @@ def optimize(
     `passes`, given by name or as objects, run in place of the default pipeline; `skip` names
     passes to leave out. With a `target`, nothing is made that it rejects, and what it rejects is
     replaced where that is possible; `partition` then outlines what it runs into functions.
+    `signatures` gives, by name, the axis sizes of fixed-shape forms that share the weights.
 
     `arena` is "min" or a size, and fits the model to tflite-micro's memory; `strip` drops all that
     the runtime does not read.
@@ -81,6 +85,8 @@ def optimize(
     flags, passes = _split_flags(passes)
     listeners = list(listeners)
     plan = select_passes(passes, skip)
+    if passes is None and not module.imported:
+        plan = plan.without({each.name for each in FOR_IMPORTED})
     target = target_for(arena, target)
     target = None if target is None else find_target(target)
     if report is not None:
@@ -114,6 +120,17 @@ def optimize(
             plan = plan._replace(spare_bytes=spare_bytes(module))
         if strip and held.firmware and not module.imported:
             plan = plan._replace(forbidden=frozenset(OPERATORS.keys() - stored.operators))
+        changes: Counter[str] = Counter()
+        if signatures is not None:
+            from circleopt.edit.signatures import check_signatures, set_signatures
+
+            # Fold into the weights first, while they have one reader; shared ones stay as they are.
+            check_signatures(module, signatures)
+            early = plan._replace(tune=(), legalizes=False, may_fix_sizes=False)
+            changes.update(_change(module, early, held, False, lambda: listeners))
+            for each in dict.fromkeys((module, original)):
+                set_signatures(each, signatures)
+            plan, verify = plan._replace(resizable=False), bool(verify)
         histories: list[History] = []
 
         def listening() -> list[PhaseListener]:
@@ -123,7 +140,7 @@ def optimize(
                 histories[:] = [History(module)]
             return [*listeners, *histories]
 
-        changes = _change(module, plan, held, partition, listening)
+        changes.update(_change(module, plan, held, partition, listening))
         if (fitted := shrink(module, held, arena, strip)) and fitted.steps:
             changes["fit_arena"] = len(fitted.steps)
         reference = original if isinstance(verify, bool) else verify
@@ -135,7 +152,7 @@ def optimize(
     summary = Summary(
         before,
         Figures.of(module, target),
-        changes,
+        dict(changes),
         fit,
         verdict,
         _runtimes(module, held),

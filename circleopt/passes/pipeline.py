@@ -4,6 +4,8 @@ The runner always returns to the earliest pass that has work, so the order is a 
 """
 
 # isort: off
+from circleopt.passes.simplify import grouped_query, unit_axes
+from circleopt.passes.tune import dynamic_upsampling, embeddings, float_depthwise
 from circleopt.passes.fuse import (
     activations, affine_into_consumer, affine_into_producer, batch_norm, clamps, fully_connected,
     gated_activations, leaky_relu, merge_branches, merge_layers, norms, padding, powers, rope,
@@ -38,6 +40,7 @@ GENERAL: tuple[Pass, ...] = (
     transposes.remove_redundant_reshape,
     transposes.remove_unnecessary_reshape,
     broadcasts.remove_explicit_broadcast,
+    grouped_query.multiply_by_unrepeated_heads,
     folding.fold_behind_dequantize,
     folding.fold_zeros_like,
     control.fold_if,
@@ -101,6 +104,7 @@ GENERAL: tuple[Pass, ...] = (
     gathers.merge_into_gather,
     slices.prefer_slice,
     reshapes.remove_reshape_pairs,
+    unit_axes.keep_unit_axes,
     slices.merge_sibling_slices,
     sharing.share_sizes,
     litert_inplace_workaround.copy_shared_views,
@@ -112,17 +116,23 @@ TUNE: tuple[Pass, ...] = (
     rows.replace_mirror_pad,
     subpixel.fuse_upsampling_with_conv,
     subpixel.replace_transpose_conv_with_subpixel,
+    dynamic_upsampling.replace_dynamic_transpose_conv,
     split_convolutions.split_grouped_convolution,
     narrow_convolutions.fold_columns_into_channels,
     narrow_convolutions.split_narrow_convolution,
     split_convolutions.turn_column_image,
     split_convolutions.split_wide_depthwise,
+    float_depthwise.dequantize_wide_depthwise,
+    embeddings.use_embedding_lookup,
     rows.pad_whole_rows,
     rows.join_gathered_runs,
 )
 """These follow once nothing is left to fold, and only where the target's cost falls."""
 
 DEFAULT = (*GENERAL, *TUNE)
+
+FOR_IMPORTED = (float_depthwise.dequantize_wide_depthwise, embeddings.use_embedding_lookup)
+"""The default runs these only on a model from ONNX, which has no kernels or rounding to keep."""
 
 OPTIONAL: tuple[Pass, ...] = (
     attention_heads.project_per_head,
