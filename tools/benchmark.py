@@ -13,6 +13,7 @@ from typing import NamedTuple
 import circleopt
 from circleopt.passes.circle2circle import O1
 from circleopt.report.summary import Figures
+from circleopt.targets.target import rejections
 from tools.processes import Cost, interleaved, measure
 from tools.synthetic import heavy_network, residual_network
 
@@ -28,6 +29,15 @@ class Row(NamedTuple):
     speedups: tuple[float, float]
     milliseconds: tuple[float, float] | None = None
     cost: Cost | None = None
+
+
+class Delegated(NamedTuple):
+    source: Path
+    transposes: int
+    outside: list[int]
+    size: float
+    ms: float
+    speedups: list[float]
 
 
 def table(headings, rows):
@@ -143,6 +153,67 @@ def tflite(options, scratch):
     table(["Model", "Ops before", *HEADINGS[:4]], rows())
 
 
+def _on_litert_cpu(sources, options, scratch):
+    """For each file that LiteRT runs: its figures with --target litert-cpu, and the baseline's."""
+    for source in sources:
+        out, old = (scratch / f"{name}{source.suffix}" for name in ("out", "old"))
+        try:
+            measure(*CIRCLEOPT, source, out, "--target", "litert-cpu")
+            timing = circleopt.bench(source, out, seconds=options.seconds).xnnpack
+        except (subprocess.CalledProcessError, circleopt.errors.CircleOptError):
+            timing = None
+        if timing is None:
+            print(f"{source.name} does not run.", file=sys.stderr)
+            continue
+        speedups = [timing.speedup.median]
+        if options.baseline:
+            subprocess.run([*CIRCLEOPT, source.resolve(), old, "-q"], cwd=options.baseline)
+            speedups.append(circleopt.bench(source, old, seconds=options.seconds)[1].speedup.median)
+        before, after = (circleopt.load(path) for path in (source, out))
+        yield Delegated(
+            source,
+            Figures.of(before).transposes,
+            [len(rejections(module, "litert-cpu")) for module in (before, after)],
+            out.stat().st_size / source.stat().st_size,
+            timing.b_ms.median,
+            speedups,
+        )
+
+
+def _delegated_table(rows, options):
+    def line(name, outside, size, milliseconds, speedups):
+        return [name, *outside, size, milliseconds, *(f"{each:.2f}" for each in speedups)]
+
+    headings = ["Model", "Outside before", "after", "Size", "Latency, ms", "Speedup"]
+    lines = [
+        line(row.source.stem, row.outside, f"{row.size:.2f}", f"{row.ms:.2f}", row.speedups)
+        for row in rows
+    ]
+    outside = map(sum, zip(*(row.outside for row in rows), strict=True))
+    means = map(geometric_mean, zip(*(row.speedups for row in rows), strict=True))
+    lines.append(line("all", outside, "", "", means))
+    table(headings + ["Baseline's"] * bool(options.baseline), lines)
+
+
+def cpu(options, scratch):
+    """--target litert-cpu on the zoo, with XNNPACK."""
+    sources = sorted(options.zoo.glob("*.circle"))
+    _delegated_table([*_on_litert_cpu(sources, options, scratch)], options)
+
+
+def public(options, scratch):
+    """--target litert-cpu on public files, with XNNPACK."""
+    rows = [*_on_litert_cpu(sorted(options.public.glob("*.tflite")), options, scratch)]
+    sizable = [row for row in rows if row.source.stat().st_size >= 50_000]
+    _delegated_table([row for row in sizable if row.transposes or row.outside[0]], options)
+    before, after = map(sum, zip(*(row.outside for row in rows), strict=True))
+    slowest = min(rows, key=lambda row: row.speedups[0])
+    grown = max(sizable, key=lambda row: row.size)
+    print(f"Of all {len(rows)} files: {before} operators outside the delegate become {after}.")
+    print(f"The least speedup is {slowest.speedups[0]:.2f} ({slowest.source.stem}).")
+    print(f"The largest size of 50 kB or more is {grown.size:.3f} ({grown.source.stem}).\n")
+
+
 def scaling(options, scratch):
     """Start-up, and residual NCHW networks of growing length."""
     commands = {"`import numpy`": IMPORT_NUMPY, "`circleopt --help`": [*CIRCLEOPT, "--help"]}
@@ -176,13 +247,15 @@ def large(options, scratch):
     table(["GiB", "Synced copy, s", "circleopt, s", "Ratio", "Peak MiB", "Answers"], rows())
 
 
-PARTS = {part.__name__: part for part in (zoo, flags, tflite, scaling, large)}
+PARTS = {part.__name__: part for part in (public, cpu, zoo, flags, tflite, scaling, large)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--zoo", type=Path, default=Path("../shared/models/zoo"))
+    parser.add_argument("--public", type=Path, default=Path("../shared/models/wild"))
+    parser.add_argument("--baseline", type=Path, help="a checkout whose default is timed too")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each process")
     parser.add_argument("--seconds", type=float, default=1.0, help="to time each model for")
     options = parser.parse_args()
@@ -190,8 +263,9 @@ def main():
         parser.error(f"there is no part {min(unknown)!r}")
     for part in map(PARTS.get, options.parts or PARTS):
         print(f"## {part.__doc__}\n")
-        if part in (zoo, flags, tflite) and not options.zoo.is_dir():
-            print(f"Skipped: {options.zoo} is missing.\n")
+        folder = options.public if part is public else options.zoo
+        if part not in (scaling, large) and not folder.is_dir():
+            print(f"Skipped: {folder} is missing.\n")
             continue
         with tempfile.TemporaryDirectory() as scratch:
             try:

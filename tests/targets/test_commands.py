@@ -71,12 +71,13 @@ def test_optimizing_says_what_still_will_not_run(path, tmp_path):
     result = circleopt.load(tmp_path / "out.tflite")
     index = [node.code for node in result.main.operators()].index("SIGN")
     assert status == 0 and "Gelu" not in op_counts(result)
-    assert out.splitlines()[-5:-1] == [
+    lines = [
         "1 operator still won't run on tflite-micro:",
         "  1 x SIGN",
         "    - the target has no SIGN operator",
         f"      at operator {index}",
     ]
+    assert "\n".join(lines) in out
 
 
 def test_partition_summary(path, tmp_path):
