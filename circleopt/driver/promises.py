@@ -60,8 +60,7 @@ class GuardedRun:
         self.operators = operator_kinds(stored)
         self.memory = target.firmware.memory if target.firmware else None
         self.budget = self.memory(stored) if self.memory else 0
-        watched = (*target.whole, *target.partly)
-        self.tolerated = {each: {*each.fault_kinds(stored)} for each in watched}
+        self.tolerated = target.tolerated
         self.undo = module.checkpoint() if self.tolerated else None
         self.attempts, self.binds_sizes = 0, False
 
@@ -94,6 +93,8 @@ class GuardedRun:
         context, tally = Context(self.module.graphs, self.target), Tally()
         context.fits_memory = self._fits_memory if self.memory else None
         self.binds_sizes = run_stages(self.module, plan, context, [tally, *self.listeners()])
+        if not self.binds_sizes and "fix_sizes" not in tally.changes:
+            plan = plan.without(["fix_sizes"])  # later attempts need not rehearse that again
         operators = operator_kinds(self.module)
         doubtful = operators.keys() - self.operators.keys()
         if operators.total() < self.operators.total():

@@ -43,7 +43,7 @@ def tensors(n: Node) -> list[Node]:
 
 
 def highest_rank(n: Node) -> int:
-    return max((tensor.type.rank or 0 for tensor in tensors(n)), default=0)
+    return max([len(x.type.shape or ()) for x in (*n.operands, *n.results) if x], default=0)
 
 
 def sizes(tensor: Node) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from circleopt.analysis.constants import is_weight
 from circleopt.analysis.quantization import data_operands
 from circleopt.analysis.work import macs
 from circleopt.nodes import Node
+from circleopt.types import Shape, dim
 
 DYNAMIC_SIZE = 32  # what an axis of unknown size counts as, but for the batch
 
@@ -54,8 +55,13 @@ def generic_cost(node: Node) -> float:
 
 
 def typical_sizes(tensor: Node) -> tuple[int, ...]:
-    sizes = tensor.type.declared_sizes(DYNAMIC_SIZE)
-    return (*tensor.type.declared_sizes()[:1], *sizes[1:])
+    return _typical(tensor.type.shape or ())
+
+
+@lru_cache(maxsize=1024)
+def _typical(shape: Shape) -> tuple[int, ...]:
+    sizes = enumerate(map(dim.declared, shape))
+    return tuple((DYNAMIC_SIZE if axis else 1) if size is None else size for axis, size in sizes)
 
 
 def elements(tensor: Node) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from circleopt import nodes as op
 from circleopt.module import Format, Module
@@ -33,12 +33,14 @@ class Combined(Target):
         members: Sequence[Target],
         lead: Target,
         whole: Iterable[Target] = (),
-        partly: Iterable[Target] = (),
+        tolerated: Mapping[Target, set[object]] | None = None,
     ) -> None:
         super().__init__(lead.name, {}, cost=lead.cost, resizes=lead.resizes)
         self.members, self.lead = tuple(dict.fromkeys(members)), lead
-        self.whole, self.partly = tuple(whole), tuple(partly)
-        """The members that run all of the input, and the accelerators that run part of it."""
+        self.whole = tuple(whole)
+        """The members that run all of the input. The others are accelerators, or the lead."""
+        self.tolerated = tolerated or {each: set() for each in self.whole}
+        """For each member to be watched, the kinds of fault that the input has."""
         self.firmware = next((each for each in self.whole if each.memory), None)
         """A member that links only the kernels which a model needs, and plans its memory."""
         self._strict = [each.fallback or each for each in self.members]
@@ -73,15 +75,24 @@ def default_target(module: Module) -> Combined:
         others = others[:1]
     elif any(n.type.quantization for graph in module.graphs for n in graph.nodes):
         others += map(find_target, _NPUS)
-    whole = [each for each in others if _may_run(module, each) and _fits(module, each)]
+    risks = {each: _risks(module, each) for each in others}
+    whole = [each for each in others if risks[each] is not None and _fits(module, each)]
     layers = [n for graph in module.graphs for n in graph.nodes if isinstance(n, _LAYERS)]
     accelerators = (each for each in others if each.name in _ACCELERATORS and each not in whole)
     partly = [each for each in accelerators if not all(map(each.faults, layers))]
-    return Combined([owner, *whole, *partly], LITERT_CPU, whole, partly)
+    tolerated = {each: risks[each] or set() for each in whole}
+    tolerated |= {each: {*each.fault_kinds(module)} for each in partly}
+    return Combined([owner, *whole, *partly], LITERT_CPU, whole, tolerated)
 
 
-def _may_run(module: Module, target: Target) -> bool:
-    return all(hasattr(kind, "sometimes") for kind in target.fault_kinds(module))
+def _risks(module: Module, target: Target) -> set[object] | None:
+    """The faults of a module that only some builds of a runtime have; None if it has others."""
+    found = set()
+    for kind in target.fault_kinds(module):
+        if not hasattr(kind, "sometimes"):
+            return None
+        found.add(kind)
+    return found
 
 
 def _fits(module: Module, target: Target) -> bool:

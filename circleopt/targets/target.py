@@ -78,9 +78,16 @@ class Target:
             rows = [row for key, row in self.operators.items() if issubclass(cls, key)]
             self._by_class[cls] = (*(chain(*rows) if rows else [_unlisted]), *self.constraints)
         found: dict[object, list[str]] = {}
-        for constraint in self._by_class[cls]:
-            if reasons := _asked(constraint, node):
-                found[cls if constraint is _unlisted else constraint] = reasons
+        try:
+            for constraint in self._by_class[cls]:
+                answer = constraint(node)
+                if answer is not None and (reasons := _reasons(constraint, answer)):
+                    found[cls if constraint is _unlisted else constraint] = reasons
+        except Exception as error:
+            ours = getattr(constraint, "__module__", "").startswith("circleopt.")
+            if ours or isinstance(error, UsageError):
+                raise
+            raise UsageError(f"the constraint {constraint!r} fails on {node}: {error!r}") from error
         return found
 
     def fault_kinds(self, module: Module) -> Iterator[object]:
@@ -111,21 +118,16 @@ def _unlisted(node: Node) -> str:
     return f"the target has no {name} operator"
 
 
-def _asked(constraint: Constraint, node: Node) -> list[str]:
-    try:
-        if (answer := constraint(node)) is None:
-            return []
-        if isinstance(answer, str):
-            return [answer] if answer else []
-        answers: Any = answer if hasattr(answer, "__iter__") else [answer]
-        reasons = [reason for reason in answers if reason is not None]
-    except Exception as error:
-        if getattr(constraint, "__module__", "").startswith("circleopt."):
-            raise
-        raise UsageError(f"the constraint {constraint!r} fails on {node}: {error!r}") from error
-    if wrong := [reason for reason in reasons if not isinstance(reason, str)]:
-        raise UsageError(f"{constraint!r} gave {wrong[0]!r}; a constraint gives a reason or None")
-    return [reason for reason in reasons if reason]
+def _reasons(constraint: Constraint, answer: Any) -> list[str]:
+    reasons = []
+    for reason in (
+        [answer] if isinstance(answer, str) or not hasattr(answer, "__iter__") else answer
+    ):
+        if reason is not None and not isinstance(reason, str):
+            raise UsageError(f"{constraint!r} gave {reason!r}; a constraint gives a reason or None")
+        if reason:
+            reasons.append(reason)
+    return reasons
 
 
 def find_target(target: str | Target) -> Target:

@@ -15,7 +15,7 @@ from circleopt.nodes import Node, i32
 from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType, dim
 
-_MOST_RUNS = 8
+_MOST_RUNS = 5  # XNNPACK joins no more
 
 
 @rewrite(op.Pad, only_if_cheaper=True)
@@ -57,8 +57,9 @@ def join_gathered_runs(n: op.Gather) -> Node | None:
         return None
     whole, runs = Section.whole(n.x), np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     size = whole.shape[axis]
-    if not isinstance(size, int) or not 0 <= min(indices) <= max(indices) < size:
+    inside = isinstance(size, int) and 0 <= min(indices) <= max(indices) < size
+    if not inside or len(runs) > _MOST_RUNS:
         return None
-    spans = [Span(int(run[0]), len(run)) for run in runs[:_MOST_RUNS]]
+    spans = [Span(int(run[0]), len(run)) for run in runs]
     parts = [x for span in spans if (x := sliced(whole.with_span(axis, span)))]
     return op.Concatenation(parts, axis=axis) if 1 < len(parts) == len(runs) else None
