@@ -1,0 +1,1 @@
+"""Quantizing a float graph. Nothing here runs a model: `driver/quantize.py` supplies the runs."""
