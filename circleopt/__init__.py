@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from circleopt import edit, nodes, passes, targets
     from circleopt.driver.check import check
     from circleopt.driver.optimize import optimize
+    from circleopt.driver.quantize import quantize
     from circleopt.edit import rename_axis
     from circleopt.errors import CircleOptError, CircleOptWarning
     from circleopt.files import convert, load, save
@@ -32,7 +33,8 @@ __all__ = [
     "PhaseRunner", "PhaseStrategy", "Quantization", "Signature", "Target", "Type",
     "VerificationError", "assert_structural_equal", "bench", "check", "convert",
     "diff", "edit", "inspect", "list_passes", "load", "nodes", "optimize", "parse", "passes",
-    "rename_axis", "rewrite", "save", "structural_equal", "targets", "to_text", "verify",
+    "quantize", "rename_axis", "rewrite", "save", "structural_equal", "targets", "to_text",
+    "verify",
 ]  # fmt: skip
 
 # Names load on first use, so that `circleopt --help` does not wait for numpy.
@@ -50,6 +52,7 @@ _PUBLIC = {
     "rewriting.runner": ("PhaseListener", "PhaseRunner", "PhaseStrategy"),
     "rewriting.passes": ("rewrite",),
     "driver.optimize": ("optimize",),
+    "driver.quantize": ("quantize",),
     "report.diff": ("diff",),
     "report.inspection": ("inspect",),
     "verification.bench": ("bench",),

@@ -6,6 +6,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import click
@@ -67,7 +68,22 @@ def _passes(flag: str, name: str, help: str) -> Callable[[_Function], _Function]
 @_passes("--pass", "passes", "Run only these passes; repeatable, or comma-separated.")
 @_passes("--skip", "skip", "Leave out these passes.")
 @click.option("--verify", is_flag=True, help="Compare the result with IN on LiteRT before writing.")
-@click.option("--data", metavar="FILE.npz", type=click.Path(), help="Inputs for --verify.")
+@click.option(
+    "--data",
+    metavar="X",
+    type=click.Path(),
+    help="Inputs for --verify and --quantize: an .npz file, or for --quantize a folder of samples.",
+)
+@click.option(
+    "--quantize",
+    "mode",
+    metavar="MODE",
+    help="fp16, dynamic-int8 or weights-int4; with --data, also int8 or int16x8.",
+)
+@click.option(
+    "--max-error", metavar="E", type=float, help="The relative error that --quantize may add."
+)
+@click.option("--io-type", metavar="TYPE", help="int8, uint8 or int16 inputs and outputs.")
 @click.option(
     "--target",
     metavar="T",
@@ -99,6 +115,9 @@ def command(
     skip: list[str],
     verify: bool,
     data: str | None,
+    mode: str | None,
+    max_error: float | None,
+    io_type: str | None,
     target: str | None,
     partition: bool,
     arena: str | None,
@@ -123,7 +142,7 @@ def command(
     from circleopt.driver.optimize import optimize
     from circleopt.files.paths import extension
     from circleopt.formats import c_source
-    from circleopt.report.summary import Figures
+    from circleopt.report.summary import Figures, Summary
     from circleopt.targets import find_target
 
     if level == "0" and passes:
@@ -132,6 +151,8 @@ def command(
         warnings.simplefilter("ignore", CircleOptWarning)
     if report and os.path.realpath(report) in map(os.path.realpath, (source, destination)):
         raise click.UsageError("--report needs a file of its own")
+    if mode is None and (max_error is not None or io_type is not None):
+        raise click.UsageError("--max-error and --io-type go with --quantize")
     files.require_writable(destination)
     as_source = extension(destination) in c_source.EXTENSIONS
     if target is None and (arena is not None or as_source):
@@ -144,9 +165,14 @@ def command(
                 old_size = files.stored_size(source)
                 notes = apply_edits(module, edits)
                 files.convert(module, files.format_for(destination, module))
-                summary = optimize(
+                run: Callable[..., Summary] = optimize
+                if mode is not None:
+                    from circleopt.driver.quantize import quantize
+
+                    run = partial(quantize, mode=mode, max_error=max_error, io_type=io_type)
+                summary = run(
                     module,
-                    [] if level == "0" else passes or None,
+                    passes=[] if level == "0" else passes or None,
                     skip=skip,
                     target=target,
                     partition=partition,

@@ -43,6 +43,8 @@ def summary_lines(
         yield from summary.arena.lines()
     if summary.fitted is not None:
         yield from summary.fitted.lines()
+    if summary.quantization is not None:
+        yield from ("", *summary.quantization.lines())
     if summary.verdict is not None:
         yield f"\n{summary.verdict}"
 

@@ -59,7 +59,7 @@ class Support:
         return all(_runs(each, _parts(new)) or not _runs(each, [old]) for each in self._runtimes)
 
     def allows(self, old: Node, new: Node, precision: Precision) -> bool:
-        """Whether `new` runs, and is not slower than `old`. Four bits are for size, at any speed."""
+        """Whether `new` runs, and is not slower than `old`. Four bits are for size alone."""
         cost = self._cost
         if not self.runs(old, new):
             return False

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from circleopt.passes.memory.fitting import Fitted
     from circleopt.report.arena import ArenaUse
     from circleopt.report.fit import Fit
+    from circleopt.report.quantization import QuantizationCost
     from circleopt.verification.verdict import Verdict
 
 
@@ -112,6 +113,7 @@ class Summary(NamedTuple):
     """The result's, for tflite-micro."""
     fitted: Fitted | None = None
     """What was done to fit the arena."""
+    quantization: QuantizationCost | None = None
 
     @property
     def changed(self) -> bool:
@@ -131,4 +133,5 @@ class Summary(NamedTuple):
             **({} if self.arena is None else {"arena": self.arena.as_json()}),
             **({} if self.fitted is None else {"fitted": self.fitted.as_json()}),
             **({} if self.verdict is None else {"verdict": self.verdict.as_json()}),
+            **({"quantization": self.quantization.as_json()} if self.quantization else {}),
         }
