@@ -22,6 +22,7 @@ from circleopt import nodes as op
 from circleopt.errors import CircleOptError
 from circleopt.nodes import Act, Const, Padding, i32
 from circleopt.shape_infer import typed
+from circleopt.verification.child import RunError
 from circleopt.verification.comparison import compare
 from circleopt.verification.feeds import Style
 from circleopt.verification.reference import Reference
@@ -158,7 +159,10 @@ class Subject:
             self.stage.discard(model)
 
     def changes_an_answer(self, module):
-        pairs = zip(self.answers, self.answered(module), strict=True)
+        answers = self.answered(module)
+        if all(isinstance(answer, str) for answer in answers):
+            raise RunError(answers[0])
+        pairs = zip(self.answers, answers, strict=True)
         return any(
             isinstance(b, str) or any(compare(*both).fault for both in zip(a, b, strict=True))
             for a, b in pairs
@@ -208,7 +212,7 @@ def main():
                 continue
             try:
                 changes = subject.changes_an_answer(found[0])
-            except CircleOptError:  # it no longer loads, which is not a silent fault
+            except CircleOptError:  # it no longer runs, which is not a silent fault
                 continue
             seen.add(key)
             used.add(subject.path)

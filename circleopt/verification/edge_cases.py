@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from itertools import islice
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from circleopt.errors import printable
+from circleopt.nodes import Const
 from circleopt.types.dtype import Array
 from circleopt.verification import feeds
 from circleopt.verification.feeds import Style
@@ -20,6 +21,8 @@ from circleopt.verification.trials import Trial, draw, rounds_for
 from circleopt.verification.usage import Usage
 
 _EDGES = (Style.ZERO, Style.SPARSE, Style.TINY, Style.WHOLE, Style.NEGATIVE, Style.BINARY)
+_TYPICAL = (Style.SHIFTED, Style.SATURATING, Style.NORMAL, Style.UNIT)
+_MOST_TYPICAL = 128
 _EXTREMES = (Style.PIXELS, Style.LARGE, Style.WIDE)
 _SECONDS = 0.25  # of estimated work for each kind of batch, though each gets a few calls
 _SEARCH_SECONDS = 1.0
@@ -63,7 +66,8 @@ class EdgeCases:
         yield Batch(Kind.EXTREME, "large values", extremes)
         if any(usage.compared and usage.type.dtype.is_float for usage in self._usages):
             yield Batch(Kind.NON_FINITE, "NaN", self._drawn([Style.NON_FINITE] * 4, least=1))
-        seeds = [*self._trial.inputs, *edges, *extremes]
+        yield Batch(Kind.EDGE, "more typical inputs", more := self._more())
+        seeds = [*self._trial.inputs, *edges, *extremes, *more]
         free = [feeds.is_free(*port) for port in zip(self._usages, self._trial.shapes, strict=True)]
         budget = int(_SEARCH_SECONDS / self._trial.cost)
         for entry in self._entries:
@@ -84,6 +88,14 @@ class EdgeCases:
             program += [[s if i == index else Style.NORMAL for i in range(count)] for s in styles]
         chosen = program[: max(min(self._affordable, 48), least)]
         return [draw(self._usages, self._trial.shapes, styles, random) for styles in chosen]
+
+    def _more(self) -> list[list[Array]]:
+        """A single weight shows only on an input that leaves its unit active."""
+        constants = (node for node in self._entries[0].graph.nodes if isinstance(node, Const))
+        weights = sum(math.prod(node.shape) for node in constants)
+        styles = islice(cycle(_TYPICAL), min(self._affordable, weights // 32, _MOST_TYPICAL))
+        count = len(self._usages)
+        return [draw(self._usages, self._trial.shapes, [s] * count, self._random) for s in styles]
 
     def _with(self, index: int, array: Array, turn: int) -> list[Array]:
         """Ordinary inputs, but for one."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.random import Generator
 
 from circleopt import nodes as op
-from circleopt.analysis.constants import is_weight
+from circleopt.analysis.constants import ints, is_weight
 from circleopt.errors import printable
 from circleopt.graph import Graph
 from circleopt.module import Module
@@ -193,11 +193,20 @@ def _deciding(node: Node) -> list[Node]:
             found = [node.x, node.y]
         case op.ArgMax(x, Const(ints=[_])) | op.ArgMin(x, Const(ints=[_])) | op.TopKV2(x):
             found = [x]
+        case op.Softmax() if node.type.quantization and _is_answer(node):
+            found = [node.x]  # away from a tie, its few steps hide what changed before it
         case op.LogicalAnd() | op.LogicalOr() if _is_condition(node):
             found = [*_deciding(node.x), *_deciding(node.y)]
         case op.Gather() | op.EmbeddingLookup() | op.OneHot():
             found = [_before_rounding(node.indices)]
     return found if all(x.type.dtype.is_float or x.type.dtype.is_integer for x in found) else []
+
+
+def _is_answer(node: Node) -> bool:
+    passing = (
+        user for user in node.users if isinstance(user, op.View | op.Quantize | op.Dequantize)
+    )
+    return any(isinstance(user, op.Output) for user in node.users) or any(map(_is_answer, passing))
 
 
 def _before_rounding(x: Node) -> Node:
@@ -221,8 +230,8 @@ def _goal_scores(node: Node, values: Mapping[Node, Array]) -> Array:
         some = gaps[_spaced(len(gaps), _ELEMENTS, repeat=True)]
         some = some[: 0 if isinstance(node, op.Maximum | op.Minimum) else None]
         return np.concatenate([[gaps.max(), -gaps.min()], some, -some])
-    if isinstance(node, op.ArgMax | op.ArgMin | op.TopKV2):
-        axis = -1 if isinstance(node, op.TopKV2) else node.axis.ints[0]  # type: ignore[attr-defined]
+    if isinstance(node, op.ArgMax | op.ArgMin | op.TopKV2 | op.Softmax):
+        (axis,) = (isinstance(node, op.ArgMax | op.ArgMin) and ints(node.axis)) or (-1,)
         x = np.moveaxis(values[node.x], axis, -1) * (-1 if isinstance(node, op.ArgMin) else 1)
         x = x.reshape(-1, x.shape[-1])
         top = np.sort(x, axis=1)[:, -2:]
