@@ -70,8 +70,8 @@ def first_breaking_change(
         module, counter = after(bad)
         if not bad or (verdict := fault(module)) is None:
             return None  # nothing broke it, or what did came after the last pass
-        judge.keep_only_last_session()
-        if not judge.check(original, deadline).ok:
+        judge.keep_first_and_last_session()
+        if fault(original) is not None:
             return None
         while bad - good > 1:
             middle = (good + bad) // 2
@@ -87,7 +87,7 @@ def first_breaking_change(
 
 
 class _LimitReached(BaseException):
-    """Leaves the optimizer between two changes, past any handler of errors."""
+    """Stops the optimizer between two changes. No `except Exception` catches it."""
 
 
 class _Counter(PhaseListener):

@@ -72,7 +72,7 @@ def _numbers_in(key: Expr) -> int:
 
 
 def _multiple(size: Expr, key: Expr) -> Dim:
-    """What `key` is multiplied by in `size`, if the product's terms stand there exactly."""
+    """The factor f for which `size` contains every term of f * `key`, if there is one."""
     if whole := dim.exact_div(size, key):
         return whole
     leading = dim.from_terms([next(iter(key.terms.items()))])

@@ -9,7 +9,14 @@ from typing import Any, Literal
 from circleopt import nodes as op
 from circleopt.edit.guard import all_or_nothing, note_change
 from circleopt.edit.layout_evidence import LayoutEvidence
-from circleopt.edit.ports import Directory, set_ports, shape_extras, stand_ins, tensor_of, vacate
+from circleopt.edit.ports import (
+    NameIndex,
+    free_names,
+    set_ports,
+    shape_extras,
+    stand_ins,
+    tensor_of,
+)
 from circleopt.errors import UsageError, warn
 from circleopt.graph import Graph
 from circleopt.module import Module
@@ -23,7 +30,7 @@ TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 @all_or_nothing
 def rename(module: Module, names: Mapping[str, str]) -> None:
     """Rename inputs and outputs, all at once, as tensors and in signatures."""
-    ports = Directory(module, "input or output", lambda graph: graph.inputs + graph.outputs)
+    ports = NameIndex(module, "input or output", lambda graph: graph.inputs + graph.outputs)
     renamed: dict[Node, str] = {}
     for old, new in names.items():
         if not isinstance(new, str) or not new:
@@ -34,7 +41,7 @@ def rename(module: Module, names: Mapping[str, str]) -> None:
                     raise UsageError(f"{old!r} cannot be both {renamed[node]!r} and {new!r}")
     for graph in dict.fromkeys(node.graph for node in renamed if node.graph):
         own = {node: name for node, name in renamed.items() if node.graph is graph}
-        vacate(graph, set(own.values()))
+        free_names(graph, set(own.values()))
         for node, name in own.items():
             if isinstance(node, Output) and node.x.name == node.name and node.x.code:
                 graph.describe(node.x, name=name)
@@ -73,7 +80,7 @@ def set_io_layout(
         chosen = _channel_first(graph, ports)
         if not chosen:
             continue
-        vacate(graph, {node.name for node in chosen})
+        free_names(graph, {node.name for node in chosen})
         replacements = {node: _channel_last(graph, node) for node in chosen}
         _replace_ports(module, graph, replacements, "the layout of the inputs and outputs")
         changed = True
@@ -83,7 +90,7 @@ def set_io_layout(
 
 
 def _channel_first(graph: Graph, ports: Sequence[Node]) -> list[Node]:
-    """Those of these ports that are NCHW. One that shows no layout is taken to be as the rest."""
+    """The NCHW ports among these. One whose layout is unclear is assumed to match the others."""
     evidence = LayoutEvidence(graph)
     images = [node for node in (*graph.inputs, *graph.outputs) if _type_of(node).rank == 4]
     last = {node: evidence.is_channel_last(node) for node in images}
@@ -168,9 +175,9 @@ def _converted(port: Node, inner: Node) -> dict[str, Any]:
 
 
 def _replace_ports(
-    module: Module, graph: Graph, replacements: Mapping[Node, Any], untrue: str
+    module: Module, graph: Graph, replacements: Mapping[Node, Any], outdated: str
 ) -> None:
     inputs = [replacements.get(node, node) for node in graph.inputs]
     outputs = [replacements.get(node, node) for node in graph.outputs]
     set_ports(module, graph, inputs, outputs, replacements)
-    note_change(module, graph, untrue)
+    note_change(module, graph, outdated)

@@ -7,7 +7,7 @@ from typing import Any
 
 from circleopt import nodes as op
 from circleopt.edit.guard import all_or_nothing, note_change
-from circleopt.edit.ports import Directory, set_ports, shape_extras, stand_ins, tensor_of
+from circleopt.edit.ports import NameIndex, set_ports, shape_extras, stand_ins, tensor_of
 from circleopt.errors import UsageError
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
@@ -26,7 +26,7 @@ def cut(module: Module, *, inputs: Sequence[str] = (), outputs: Sequence[str] = 
     """
     if isinstance(inputs, str) or isinstance(outputs, str):
         raise UsageError("give tensor names in a list, even a single one")
-    tensors = Directory(module, "tensor", lambda graph: graph.nodes)
+    tensors = NameIndex(module, "tensor", lambda graph: graph.nodes)
     cuts: dict[Graph, tuple[list[Node], list[Node]]] = {}
     for side, names in enumerate((inputs, outputs)):
         for name in names:
@@ -55,7 +55,7 @@ def _cut(module: Module, graph: Graph, starts: list[Node], ends: list[Node]) -> 
         else:
             chosen.append(Input(name=node.name, **_declared(tensor)))
             graph.replace_all_uses(tensor, chosen[-1])
-            if tensor.graph:  # it may live on beside a sibling result
+            if tensor.graph:  # its operator stays if another result is still used
                 graph.describe(tensor, name=f"{tensor.name}'")
     needed = _needed(module, graph)
     for node in chosen:

@@ -20,7 +20,7 @@ class Factor(NamedTuple):
     old: Dim
     new: Dim
     samples: bool = False
-    """An input's axis that was 1: the new model must be the old one, run on each slice alone."""
+    """Whether this is a batch: an input's axis of size 1, whose new slices must stay apart."""
 
     @property
     def changes(self) -> bool:
@@ -87,7 +87,7 @@ def regroup(
 
 
 def _simplified(factors: Iterable[Factor]) -> list[Factor]:
-    """Join neighbours that stay. A 1 that stays only matters beside a 1 that changes."""
+    """Merge adjacent unchanged factors. Drop unchanged 1s, unless a changing 1 is beside them."""
     result: list[Factor] = []
     for is_unit, group in groupby(factors, key=lambda factor: factor.old == 1):
         run = list(group)
@@ -119,7 +119,7 @@ def _axis_for_unit(
 def _split(
     factor: Factor, need: Dim, sizes: Sequence[Dim], stretch: int | None, axis: int
 ) -> Axis | None:
-    """The part of `factor` for the first of `sizes`, which lacks `need`; and then any rest."""
+    """Split `factor` into the part that supplies `need` to the current axis, and any rest."""
     if dim.exact_div(need, factor.old) is not None:
         return (factor,)
     if (rest := dim.exact_div(factor.old, need)) is None:

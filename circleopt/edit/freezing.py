@@ -66,7 +66,7 @@ def _has_unknown_size(node: Node) -> bool:
 
 
 def with_callees(call: Node, callees: Sequence[Graph]) -> Node:
-    """Put in the place of `call` one that runs these graphs."""
+    """Replace `call` by a call of these graphs."""
     graph = call.graph
     assert graph is not None
     new = call.with_fields(**dict(zip(call.subgraph_options, callees, strict=True)))
@@ -86,7 +86,7 @@ def _specialized_callees(
 ) -> list[Graph]:
     passed = [x.type for x in call.inputs]
     if isinstance(call, op.While):
-        # Only a size that every round hands on unchanged is fixed.
+        # Fix only the sizes that the loop's body returns unchanged.
         while True:
             body = _specialized(call.body_subgraph, passed, specialized)
             lasting = list(map(Type.common, passed, body.type.outputs))
@@ -97,7 +97,7 @@ def _specialized_callees(
 
 
 def _specialized(callee: Graph, passed: Sequence[Type], specialized: _Specialized) -> Graph:
-    """`callee`, knowing the fixed sizes of what it is passed."""
+    """A copy of `callee` with the static sizes of its arguments, or else `callee` itself."""
     if callee.protected or len(passed) != len(callee.inputs) or not suits(callee, passed):
         return callee
     types = tuple(

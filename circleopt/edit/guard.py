@@ -43,11 +43,11 @@ def all_or_nothing(
     return guarded
 
 
-def note_change(module: Module, graph: Graph, untrue: str | None = None) -> None:
-    """Tensors of `graph` have changed. `untrue` is what a description of it now gets wrong."""
+def note_change(module: Module, graph: Graph, outdated: str | None = None) -> None:
+    """Update metadata after an edit. `outdated` names what TFLITE_METADATA now gets wrong."""
     names = {entry.name for entry in module.metadata}
     if "COMPRESSION_METADATA" in names:
         raise UsageError("the model's constants are compressed; edit it before compressing")
-    graph.extras.pop("slots", None)  # so that no memory plan outlives the sizes it was made for
-    if untrue and "TFLITE_METADATA" in names and graph is module.main:
-        warn(f"TFLITE_METADATA is kept, but no longer true of {untrue}; write it anew")
+    graph.extras.pop("slots", None)  # this drops any memory plan, which was for the old sizes
+    if outdated and "TFLITE_METADATA" in names and graph is module.main:
+        warn(f"TFLITE_METADATA is kept, but no longer true of {outdated}; write it anew")

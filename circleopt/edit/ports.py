@@ -14,7 +14,7 @@ from circleopt.types import Type
 LISTED_NAMES = 8
 
 
-class Directory:
+class NameIndex:
     """The nodes that `among` picks from each entry graph, by name or by a signature's name."""
 
     def __init__(self, module: Module, kind: str, among: Callable[[Graph], Iterable[Node]]) -> None:
@@ -87,7 +87,7 @@ def unused_name(like: str, taken: Mapping[str, Any] | set[str]) -> str:
     return like
 
 
-def vacate(graph: Graph, names: set[str]) -> None:
+def free_names(graph: Graph, names: set[str]) -> None:
     """Rename the tensors inside a graph that hold names which its ports are about to take."""
     taken = {node.name for node in graph.nodes} | names
     for node in graph.nodes:

@@ -27,8 +27,8 @@ from circleopt.edit.factors import (
 )
 from circleopt.edit.freezing import with_callees
 from circleopt.edit.ports import shape_extras, stand_ins
-from circleopt.edit.respelling import Known, repeated, respelled
 from circleopt.edit.routes import FIXED, MIXED, Route, routes
+from circleopt.edit.size_operands import Known, repeated, resized_fields
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
@@ -39,7 +39,7 @@ from circleopt.types import Dim, DType, Shape, dim
 from circleopt.types.tensor import shape_text
 
 _BROADCAST = (op.Binary, op.SelectV2, op.BatchMatMul)
-_UNNAMED = "?new"  # no name of a user's can start so
+_UNNAMED = "?new"  # a prefix that no user's axis name can have
 
 
 def resize(graph: Graph, shapes: Mapping[Node, Shape]) -> None:
@@ -73,7 +73,7 @@ class _Tracer:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.operators = graph, graph.operators()
         self.traced: dict[Node, Sequence[Axis]] = {}
-        self.measured: set[Node] = set()  # values made of sizes that change
+        self.measured: set[Node] = set()  # tensors computed from the sizes that change
         self.known = Known(self.axes, {})
         self.routes: dict[Node, Sequence[Route | None]] = {}
         for node in self.operators:  # while the operands still have their old shapes
@@ -155,7 +155,7 @@ class _Tracer:
         self.graph.set_type(node, type, content_of(node, type))
 
     def _follow(self, node: Node) -> Node:
-        """Adapt an operator to its operands; returns what then stands in its place."""
+        """Adapt an operator to its operands; returns it or its replacement."""
         if not has_rule(type(node)) or isinstance(node, op.While):
             raise ShapeError("it is not known what this operator does at another size")
         if any(result.type.shape is None for result in node.results):
@@ -177,7 +177,7 @@ class _Tracer:
                 node, kept = self._gather_each(node)
             case _:
                 kept = self._routed(node)
-                if rule := respelled.find(type(node)):
+                if rule := resized_fields.find(type(node)):
                     node = self._changed(node, **rule(node, self.known))
         self._infer(node, kept)
         if measures and all(result not in self.traced for result in node.results):
@@ -234,7 +234,7 @@ class _Tracer:
         return kept
 
     def _widened(self, node: Node, x: Node) -> Node | None:
-        """An operand of too low a rank, with the samples where broadcasting had put a 1."""
+        """Reshape a broadcast operand to full rank, so that its samples are on the first axis."""
         axes, shape = self.axes(x), node.type.shape or ()
         if not (isinstance(node, _BROADCAST) and 0 < len(axes) < len(shape) and shape[0] == 1):
             return None
@@ -248,7 +248,7 @@ class _Tracer:
         return widened
 
     def _match(self, node: Node, index: int, place: int, axis: Axis, lead: Axis, size: Dim) -> None:
-        """See that an operand's axis changes as `lead` does, which was `size` in the result."""
+        """Make an operand's axis change as `lead` does; the result's axis had the size `size`."""
         if changes(axis):
             aligned = axis == lead or not has_samples(axis)
             if old_size(axis) != size or new_size(axis) != new_size(lead) or not aligned:

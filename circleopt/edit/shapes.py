@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from circleopt.edit.freezing import freeze
 from circleopt.edit.guard import all_or_nothing, note_change
-from circleopt.edit.ports import Directory, stand_ins, unknown
+from circleopt.edit.ports import NameIndex, stand_ins, unknown
 from circleopt.edit.resizing import resize
 from circleopt.errors import ShapeError, UsageError
 from circleopt.graph import Graph
@@ -25,7 +25,7 @@ def set_input_shapes(module: Module, shapes: Mapping[str, Sequence[int | str | N
 
     A size is a number, a name for a dynamic axis, or None or -1 for a dynamic axis without one.
     """
-    inputs = Directory(module, "input", lambda graph: graph.inputs)
+    inputs = NameIndex(module, "input", lambda graph: graph.inputs)
     wanted: dict[Graph, dict[Node, Shape]] = {}
     for name, sizes in shapes.items():
         if isinstance(sizes, str) or len(sizes) > MAX_RANK:
@@ -84,7 +84,7 @@ def _size(size: int | str | None) -> Dim:
 def _set_shapes(
     module: Module, graph: Graph, wanted: Mapping[Node, Shape], values: Mapping[str, Dim]
 ) -> None:
-    """First fix what the model left open, which cannot change its meaning; then the rest."""
+    """Freeze the dynamic axes first, which keeps the model's meaning; then resize static ones."""
     module.fixed_sizes = True
     values = {**values, **_implied_values(wanted)}
     ports: list[Node] = [
@@ -96,7 +96,7 @@ def _set_shapes(
     frozen = {node: _filled(node.type.shape or shape, shape) for node, shape in new.items()}
     try:
         if not _takes(graph, frozen, values):
-            # Converters call a batch dynamic that the model's constants fix at the stored size.
+            # Some converters declare a dynamic batch, but their constants fit only the stored size.
             stored = {
                 n: (*stand_ins(n)[:1], *s[1:]) if n.type.shape else s for n, s in frozen.items()
             }

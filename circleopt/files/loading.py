@@ -80,7 +80,7 @@ def stored_size(path: Path) -> int:
 
 
 def salvage(source: Path | bytes, found: list[Problem], drop_unknown_fields: bool) -> Module:
-    """`load`, but a flatbuffer's faults go to `found`, and what has them is left out."""
+    """As `load`, but add a flatbuffer's faults to `found`, and leave the faulty parts out."""
     with _opened(source) as (data, path):
         if format := identify(data) or unidentified(data):
             return reader.read(data, format, drop_unknown_fields, found)
@@ -93,7 +93,7 @@ def _opened(source: Path | bytes) -> Iterator[tuple[memoryview, str | None]]:
         yield memoryview(bytes(source)), None
     else:
         with blaming(source):
-            if stat.S_ISCHR(os.stat(source).st_mode):  # which may never end
+            if stat.S_ISCHR(os.stat(source).st_mode):  # reading a device may never end
                 raise ModelError("a device, not a file")
             yield map_file(source), os.fspath(source)
 

@@ -17,7 +17,7 @@ from circleopt.types import DType, Quantization, Type
 
 
 def with_zero_bias(n: Node) -> Node | None:
-    """A convolution that was built without a bias, with one: several runtimes crash otherwise."""
+    """Give a new convolution without a bias one of zeros: several runtimes crash without it."""
     if not isinstance(n, op.Conv2D | op.DepthwiseConv2D) or n.bias or "version" in n.extras:
         return None
     channels = n.type.shape and n.type.shape[-1]
@@ -36,7 +36,7 @@ def convert(module: Module, format: Format) -> None:
         for node, lowered in lowerings(graph, format):
             graph.replace(node, typed(lowered))
         for node in graph.nodes if format != module.format else ():
-            # Circle's runtimes cannot read buffers by offset; LiteRT minds versions.
+            # Circle's runtimes cannot read buffers by offset; LiteRT checks versions.
             extras = {key: value for key, value in node.extras.items() if key != "offset"}
             if "version" in extras and format == "tflite":
                 extras["version"] = max(extras["version"], required_version(node))

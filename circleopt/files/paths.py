@@ -19,7 +19,7 @@ def extension(path: Path) -> str:
 
 
 def require_writable(path: Path) -> None:
-    """Fail now, and not after all the work, if `save` would for the path's sake."""
+    """Raise if `path` cannot be written, so that this shows before the work and not after."""
     with blaming(path):
         if os.path.isdir(path) or not os.path.basename(path):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -31,7 +31,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    """Write beside `path`, and take its place only once all is on the disk."""
+    """Write a temporary file beside `path`, and rename it once all is on the disk."""
     require_writable(path)
     if _is_stream(path):
         with open(path, "wb") as stream:
@@ -65,7 +65,7 @@ def _temporary(neighbour: str) -> Iterator[str]:
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Let errors name the file."""
+    """Put the file's name into the errors that are raised inside."""
     try:
         yield
     except OSError as error:

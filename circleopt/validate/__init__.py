@@ -3,6 +3,6 @@
 What only a file can get wrong, such as an index, is found by its reader.
 """
 
-from circleopt.validate.survey import guarding, problems
+from circleopt.validate.checker import guarding, problems
 
 __all__ = ["guarding", "problems"]

@@ -93,7 +93,7 @@ def _roots(graph: Graph) -> dict[str, list[Node]]:
 
 
 def _graph_difference(a: Graph, b: Graph, partners: dict[Node, Node]) -> str | None:
-    """Walks both from their roots. A difference spreads to its users, so the earliest is told."""
+    """Walks both from their roots. A difference spreads to its users: report the earliest."""
     if not same_value(a.attributes, b.attributes):
         return f"the attributes differ: {a.attributes} and {b.attributes}"
     stack: list[tuple[Node, Node]] = []
@@ -157,7 +157,7 @@ def _types(node: Node) -> list[Type]:
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Equality to the bit. Any two graphs pass, for the caller compares those in their turn."""
+    """Equality to the bit. Graphs count as equal here; the caller compares them."""
     match a, b:
         case Graph(), Graph():
             return True

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 
-class Gravity(IntEnum):
+class Severity(IntEnum):
     ODD = 0
     """Real files have it, and some runtime runs them."""
     WRONG = 1
@@ -16,18 +16,18 @@ class Gravity(IntEnum):
 
 
 class Fault(NamedTuple):
-    gravity: Gravity
-    kind: str  # stays the same wherever rewrites carry the fault
+    severity: Severity
+    kind: str  # identifies the fault before and after rewrites, wherever it then is
     reason: str
 
 
 def odd(reason: str) -> Fault:
-    return Fault(Gravity.ODD, "", reason)
+    return Fault(Severity.ODD, "", reason)
 
 
 def wrong(kind: str, reason: str) -> Fault:
-    return Fault(Gravity.WRONG, kind, reason)
+    return Fault(Severity.WRONG, kind, reason)
 
 
 def fatal(reason: str) -> Fault:
-    return Fault(Gravity.FATAL, "fatal", reason)
+    return Fault(Severity.FATAL, "fatal", reason)

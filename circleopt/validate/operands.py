@@ -1,4 +1,4 @@
-"""Faults of one operator that its shape rule does not mind: mostly its operands' types."""
+"""Faults of one operator that its shape rule does not check: mostly its operands' types."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def operator_faults(node: Node) -> Iterator[Fault]:
             if isinstance(operand, op.Scratch):
                 name = printable(operand.name)
                 reason = f'input {index} ("{name}") has no content, and nothing writes it'
-                # Only weights are quantized by blocks, and models are shared without their weights.
+                # A blockwise tensor is a weight, and some published models have theirs removed.
                 stripped = operand.type.quantization and operand.type.quantization.details
                 yield odd(reason) if stripped else wrong("no source", reason)
     for name in node.operand_names:
@@ -191,7 +191,7 @@ def _norm(n: op.InstanceNorm | op.RmsNorm) -> Iterator[Fault]:
 
 
 def _passing(given: Sequence[Type], taken: Sequence[Type], what: str) -> Iterator[Fault]:
-    """Shapes may differ, as runtimes resize what is passed to; the shape rules count them."""
+    """Shapes may differ, as runtimes resize what is passed to; the shape rules check the counts."""
     for index, (a, b) in enumerate(zip(given, taken, strict=False)):
         if a.dtype is not b.dtype and DType.NONE not in (a.dtype, b.dtype):
             yield fatal(f"{what} {index} is {a.dtype}, where {b.dtype} is expected")

@@ -52,7 +52,7 @@ def _quantization_faults(type: Type, quantization: Quantization) -> Iterator[Fau
         return
     if len(points) != len(scales):
         reason = f"its quantization has {len(scales)} scales and {len(points)} zero points"
-        # Calibrated float tensors may have either alone, and no kernel looks.
+        # A calibrated float tensor may have only scales or only zero points; no kernel reads them.
         yield fatal(reason) if type.dtype.is_integer else wrong("zero points", reason)
     if not math.isfinite(sum(scales)) or min(scales) < 0:
         unfit = next(scale for scale in scales if not 0 <= scale < math.inf)

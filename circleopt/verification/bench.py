@@ -15,7 +15,7 @@ from circleopt.verification.staging import Entry, Model, Source, Stage
 from circleopt.verification.trials import make_trials
 
 KERNELS = {"builtin": "built-in kernels", "xnnpack": "XNNPACK"}
-_LOADS = 3  # where an interpreter's memory happens to lie is worth a few percent
+_LOADS = 3  # an interpreter's place in memory changes its time by a few percent
 
 
 class Spread(NamedTuple):

@@ -205,7 +205,7 @@ def _fault(wrong: Array, expected: Array, actual: Array, worst: int) -> str:
 
 
 def _widened(values: Array) -> Array:
-    """Kernels that can clamp give the largest float for infinity; it must not set the scale."""
+    """In float64, with the largest float32 as infinity: kernels that clamp give it for that."""
     wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
     if values.dtype != np.float32:
         return wide

@@ -18,7 +18,7 @@ class UnlikeError(Exception):
 
 
 def entries(module: Module, other: Module) -> list[Entry]:
-    """The main graph, and each signature that can answer otherwise than it."""
+    """The main graph, and each signature that running the main graph does not cover."""
     theirs = {s.key: Entry.of(s) for s in other.signatures}
     entries = [Entry.main(module)]
     for entry in map(Entry.of, module.signatures):
@@ -55,15 +55,15 @@ def twin_of(entry: Entry, other: Module) -> Entry:
         if len(ours) != len(theirs):
             raise UnlikeError(f"{entry.title} has {len(ours)} {side} in A, {len(theirs)} in B")
     for (name, a), (_, b) in zip(entry.inputs, twin.inputs, strict=True):
-        if not a.type.fits(b.type) or _quantized_apart(a.type, b.type):
+        if not a.type.fits(b.type) or _quantized_differently(a.type, b.type):
             raise UnlikeError(f"input {name!r} is {a.type} in A, {b.type} in B")
     for (name, x), (_, y) in zip(entry.outputs, twin.outputs, strict=True):
-        if _quantized_apart(x.x.type, y.x.type):  # running shows the rest of an output's type
+        if _quantized_differently(x.x.type, y.x.type):  # running shows the rest of an output's type
             raise UnlikeError(f"output {name!r} is {x.x.type} in A, {y.x.type} in B")
     return twin
 
 
-def _quantized_apart(a: Type, b: Type) -> bool:
+def _quantized_differently(a: Type, b: Type) -> bool:
     return a.dtype is b.dtype and a.dtype.is_integer and a.quantization != b.quantization
 
 
@@ -77,7 +77,7 @@ def narrower(a: Type, b: Type) -> Type:
 
 
 def renamings(module: Module, other: Module) -> Iterator[str]:
-    """What a caller of A could trip over in B, although the answers agree."""
+    """Differences of interface that could break a caller of A, although the answers agree."""
     ours, theirs = Entry.main(module), Entry.main(other)
     for side, a, b in zip(("inputs", "outputs"), _names(ours), _names(theirs), strict=True):
         if changed := [(x, y) for x, y in zip(a, b, strict=True) if x and x != y]:

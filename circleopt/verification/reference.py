@@ -97,6 +97,7 @@ class Reference:
         self._interface: Module | None = self.model.module
         self._entries: list[Entry] = []
         self._warnings: list[str] = []
+        self._start = 0.0
         self._optional = False
         """Whether the ordinary sessions are all recorded."""
 
@@ -121,9 +122,10 @@ class Reference:
         factor = _GPU_FACTOR if self._target_runtime == engines.GPU else 1
         return self._seconds or factor * time_limit(self.model.size)
 
-    def keep_only_last_session(self) -> None:
-        """From now on check only with the calls that the last check ended on."""
-        self.sessions, self._pending = self.sessions[-1:], iter(())
+    def keep_first_and_last_session(self) -> None:
+        """From now on check only with the first calls, and those on which the last check ended."""
+        del self.sessions[1:-1]
+        self._pending = iter(())
 
     @property
     def _target_runtime(self) -> Runtime | None:
@@ -215,11 +217,14 @@ class Reference:
                 if replay.failure:
                     break
                 session = None
+            else:
+                self.stage.require_time()  # the recorder passes over what A does not finish
         except RunError as error:
             if session is None and error.timed_out and replay.proven == twins.keys():
                 replay.warnings.append(self._cut_short())
             elif session is None:
-                self._pending = None if not self.sessions else self._pending
+                if not self.sessions:
+                    self._pending = None  # so that the next check tries again
                 replay.failure = "unverified", f"{self.model.runtime.title} cannot run A: {error}"
             else:
                 advice = "give more with --seconds, or smaller inputs with --dim or --data"

@@ -71,12 +71,12 @@ class Model:
         self.onnx_operators: set[str] = set()
         self.onnx_in_float16 = False
         self.draws = True
-        """Whether random operators draw numbers, or give a constant as they do in ONNX files."""
+        """Whether random operators draw numbers; against an ONNX file they give a constant."""
         if isinstance(source, Module):
             source.gather_graphs()
             self.module = source
         elif (format := files.format_of(source)) == "onnx":
-            self._survey_onnx(source)
+            self._read_onnx(source)
             self.path, self.runtime = os.path.abspath(source), engines.ONNX
         else:
             self.module = files.load(source)
@@ -84,7 +84,7 @@ class Model:
             if format == "tflite" and not _random_operators(self.module):
                 self.path = os.path.abspath(source)
 
-    def _survey_onnx(self, path: files.Path) -> None:
+    def _read_onnx(self, path: files.Path) -> None:
         from onnx import TensorProto
 
         from circleopt.formats.onnx.model import parse

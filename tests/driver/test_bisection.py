@@ -52,3 +52,12 @@ def test_whole_graph_pass_that_makes_it_unrunnable_is_named():
 
 def test_sound_passes_are_not_blamed():
     assert first_breaking_change(chain(), running(sound)) is None
+
+
+def test_pass_is_named_when_only_an_edge_case_shows_its_fault():
+    @circleopt.rewrite(op.Minimum)
+    def unclamped(n):
+        return n.x
+
+    module = circleopt.parse("def @main(%x: f32[8]) { -minimum(%x, 1e6) }")
+    assert first_breaking_change(module, running(sound, unclamped)).pass_name == "unclamped"

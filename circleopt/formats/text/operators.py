@@ -13,7 +13,7 @@ from circleopt.nodes.base import OPERATORS
 from circleopt.shape_infer import inferred_types
 from circleopt.shape_infer.contents import content_of
 from circleopt.types import DType
-from circleopt.validate.faults import Gravity
+from circleopt.validate.faults import Severity
 from circleopt.validate.operands import operator_faults
 
 _CLASSES: tuple[type[Node], ...] = (
@@ -64,7 +64,7 @@ def infer_results(node: Node, shaped: Sequence[bool]) -> None:
     try:
         for fault in operator_faults(node):
             # Runtimes resize a callee to fit its arguments, but in text a mismatch is a mistake.
-            if fault.gravity is Gravity.FATAL or isinstance(node, op.StablehloComposite):
+            if fault.severity is Severity.FATAL or isinstance(node, op.StablehloComposite):
                 raise ShapeError(fault.reason)
         types = inferred_types(node) or [result.type for result in node.results]
         for result, inferred, has_shape in zip(node.results, types, shaped, strict=True):

@@ -17,7 +17,7 @@ from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.engine import inferred_types, settle
 from circleopt.types import DType, Type
 from circleopt.types.limits import MAX_NESTING
-from circleopt.validate.faults import Fault, Gravity, fatal, odd, wrong
+from circleopt.validate.faults import Fault, Severity, fatal, odd, wrong
 from circleopt.validate.operands import operator_faults
 from circleopt.validate.repair import repair
 from circleopt.validate.tensors import tensor_faults
@@ -28,30 +28,32 @@ Finding: TypeAlias = tuple[Problem, Fault]
 
 def problems(module: Module) -> list[Problem]:
     """Every fault of a module, with its place; oddities have `warning` set."""
-    return _merged(_survey(module))
+    return _merged(_findings(module))
 
 
 @contextmanager
 def guarding(module: Module, *, refuse: bool = True) -> Iterator[None]:
-    """Around whatever changes a module: see that it is fit for that, and no worse afterwards.
+    """Validate a module before a change, and check afterwards that it has no new kind of fault.
 
     A module without meaning raises ModelError, or with `refuse` off only gets the warning that
     lesser faults get. A kind of fault that the module did not come with raises InternalError.
     """
-    before = _survey(module)
-    if refuse and (grave := [found for found in before if found[1].gravity is Gravity.FATAL]):
+    before = _findings(module)
+    if refuse and (
+        fatal_ones := [found for found in before if found[1].severity is Severity.FATAL]
+    ):
         if not _is_repairable(module):
-            raise ModelError.of(*_merged(grave))
+            raise ModelError.of(*_merged(fatal_ones))
         repair(module)
-        warn(f"{ModelError.of(*_merged(grave))}; repaired, as runtimes overlook that")
-        before = _survey(module)
+        warn(f"{ModelError.of(*_merged(fatal_ones))}; repaired, as runtimes overlook that")
+        before = _findings(module)
     known = {fault.kind for _, fault in before}
     inherited = sorted(_merged(before), key=lambda problem: problem.warning)
     if inherited:
         warn(str(ModelError.of(*inherited)))
     try:
         yield
-        if new := [f for f in _survey(module) if f[1].gravity and f[1].kind not in known]:
+        if new := [f for f in _findings(module) if f[1].severity and f[1].kind not in known]:
             raise InternalError(f"the result is malformed: {_merged(new)[0]}")
     except InternalError as error:
         if all(problem.warning for problem in inherited):
@@ -66,17 +68,17 @@ def _is_repairable(module: Module) -> bool:
         repair(trial := module.copy())
     except ModelError:
         return False
-    return not any(fault.gravity is Gravity.FATAL for _, fault in _survey(trial))
+    return not any(fault.severity is Severity.FATAL for _, fault in _findings(trial))
 
 
 def _merged(findings: Iterable[Finding]) -> list[Problem]:
     reasons: dict[Problem, dict[str, None]] = {}
     for place, fault in findings:
-        reasons.setdefault(place._replace(warning=not fault.gravity), {})[fault.reason] = None
+        reasons.setdefault(place._replace(warning=not fault.severity), {})[fault.reason] = None
     return [place._replace(reasons=tuple(found)) for place, found in reasons.items()]
 
 
-def _survey(module: Module) -> list[Finding]:
+def _findings(module: Module) -> list[Finding]:
     module.gather_graphs()
     findings = [(Problem(()), fault) for fault in _signature_faults(module)]
     findings += _nesting_findings(module)
@@ -91,16 +93,16 @@ def _survey(module: Module) -> list[Finding]:
             findings += [(p._replace(reasons=()), fatal(p.reasons[0])) for p in error.problems]
             continue
         if module.format == "tflite" and module.extras.get("version", 3) in (1, 2):
-            faults = [(node, _excused(fault)) for node, fault in faults]
+            faults = [(node, _downgraded(fault)) for node, fault in faults]
         if faults:
             locate = graph.locator()
             findings += [(locate(node, ()), fault) for node, fault in faults]
     return findings
 
 
-def _excused(fault: Fault) -> Fault:
-    """Operators had other operands before schema version 3, which is all that the rules know."""
-    return fault._replace(gravity=Gravity.ODD) if fault.gravity is Gravity.WRONG else fault
+def _downgraded(fault: Fault) -> Fault:
+    """The rules describe schema version 3; operators had other operands before it."""
+    return fault._replace(severity=Severity.ODD) if fault.severity is Severity.WRONG else fault
 
 
 def _repeated(names: Iterable[str]) -> list[str]:
@@ -170,7 +172,7 @@ def _has_no_source(node: Node) -> bool:
 def _operator_faults(node: Node, declared: dict[Node, tuple[Type, object]]) -> list[Fault]:
     faults = list(operator_faults(node))
     try:
-        sound = not faults or all(fault.gravity < Gravity.FATAL for fault in faults)
+        sound = not faults or all(fault.severity < Severity.FATAL for fault in faults)
         types = inferred_types(node) if sound else None
         for result, inferred in zip(node.results, types or (), strict=False):
             type = result.type
@@ -197,7 +199,7 @@ def _mismatch(result: Node, inferred: Type) -> Iterator[Fault]:
     if declared.with_shape(None).fits(inferred):
         # Old converters wrote an empty shape where they did not know it.
         unknown = declared.shape == () and "version" in result.extras
-        yield Fault(Gravity.ODD if unknown else Gravity.WRONG, "shape", reason)
+        yield Fault(Severity.ODD if unknown else Severity.WRONG, "shape", reason)
     elif declared.quantization and inferred.quantization and declared.dtype is not DType.FLOAT32:
         yield wrong("dtype", reason)  # some kernels do requantize
     else:

@@ -1,4 +1,4 @@
-"""Operators that spell out sizes of their operands, and how they spell the new ones."""
+"""Updating the constants and options in which operators store their operands' sizes."""
 
 from __future__ import annotations
 
@@ -24,40 +24,40 @@ _SHORT_AXIS = 4  # up to this size, index 1 may as well mean a half or a quarter
 
 
 class Known(NamedTuple):
-    """What resizing has learnt above an operator."""
+    """What resizing has found out about the tensors before an operator."""
 
     axes: Callable[[Node], Sequence[Axis]]
     image_sizes: dict[Shape, set[Shape]]
-    """What has become of the images of each height and width."""
+    """For each old height and width of an image, the new ones that such images have."""
 
 
-respelled: Table[Callable[[Any, Known], dict[str, Any]]] = Table()
+resized_fields: Table[Callable[[Any, Known], dict[str, Any]]] = Table()
 """The fields to change. The operator still has its old type; its operands have their new ones."""
 
 
-def spelled(like: Node, sizes: Sequence[Dim]) -> Const:
+def sizes_constant(like: Node, sizes: Sequence[Dim]) -> Const:
     if not all(isinstance(size, int) for size in sizes):
         raise ShapeError(f"its constant would have to be {shape_text(sizes)}")
     return Const(np.array(sizes), type=Type(like.type.dtype))
 
 
-def _written(node: Node) -> list[Any] | None:
+def _constant_ints(node: Node) -> list[Any] | None:
     return list(node.ints) if isinstance(node, Const) and node.ints is not None else None
 
 
-@respelled(op.BroadcastTo)
+@resized_fields(op.BroadcastTo)
 def _broadcast_to(n: op.BroadcastTo, known: Known) -> dict[str, Any]:
-    if (sizes := _written(n.shape)) is None:
+    if (sizes := _constant_ints(n.shape)) is None:
         return {}
     axes = known.axes(n.x)
     for index, axis in enumerate(axes, -len(axes)):
         sizes[index] = new_size(axis) if changes(axis) else sizes[index]
-    return {"shape": spelled(n.shape, sizes)}
+    return {"shape": sizes_constant(n.shape, sizes)}
 
 
-@respelled(op.TransposeConv, op.Conv3DTranspose)
+@resized_fields(op.TransposeConv, op.Conv3DTranspose)
 def _transpose_conv(n: op.TransposeConv | op.Conv3DTranspose, known: Known) -> dict[str, Any]:
-    if (sizes := _written(n.output_shape)) is None:
+    if (sizes := _constant_ints(n.output_shape)) is None:
         return {}
     depth = [n.stride_d] if isinstance(n, op.Conv3DTranspose) else []
     strides = [1, *depth, n.stride_h, n.stride_w, 0]
@@ -65,13 +65,13 @@ def _transpose_conv(n: op.TransposeConv | op.Conv3DTranspose, known: Known) -> d
         dim.add(size, dim.mul(stride, dim.sub(new_size(axis), old_size(axis))))
         for size, stride, axis in zip(sizes, strides, known.axes(n.x), strict=True)
     ]
-    return {"output_shape": spelled(n.output_shape, grown)}
+    return {"output_shape": sizes_constant(n.output_shape, grown)}
 
 
-@respelled(op.Resize)
+@resized_fields(op.Resize)
 def _resize(n: op.Resize, known: Known) -> dict[str, Any]:
     """The size is either a multiple of the operand's, or that of an image further up."""
-    space, size = known.axes(n.x)[1:3], _written(n.size)
+    space, size = known.axes(n.x)[1:3], _constant_ints(n.size)
     if size is None or len(space) != 2:
         return {}
     alike = known.image_sizes.get(tuple(size), set())
@@ -81,13 +81,13 @@ def _resize(n: op.Resize, known: Known) -> dict[str, Any]:
         chosen = scaled
     elif not alike and None not in scaled:
         chosen = scaled
-        warn(f"{_subject(n)} is taken to scale its operand, and now gives {shape_text(chosen)}")
+        warn(f"{_label(n)} is taken to scale its operand, and now gives {shape_text(chosen)}")
     elif len(alike) == 1 and (None in scaled or not moves):
         (chosen,) = alike
     else:
         before, after = (shape_text(list(map(of, space))) for of in (old_size, new_size))
         raise ShapeError(f"it resized {before} to {size}, which does not tell the size for {after}")
-    return {"size": spelled(n.size, chosen)}
+    return {"size": sizes_constant(n.size, chosen)}
 
 
 def _scaled(size: int, axis: Axis) -> Dim:
@@ -99,7 +99,7 @@ def _scaled(size: int, axis: Axis) -> Dim:
     return dim.exact_div(new, dim.exact_div(old, size))
 
 
-@respelled(op.Pool)
+@resized_fields(op.Pool)
 def _pool(n: op.Pool, known: Known) -> dict[str, Any]:
     space, window = known.axes(n.x)[1:3], [n.filter_height, n.filter_width]
     if not any(map(changes, space)) or list(map(old_size, space)) != window:
@@ -107,16 +107,16 @@ def _pool(n: op.Pool, known: Known) -> dict[str, Any]:
     halves = isinstance(n, op.MaxPool2D) and max(window) < _SHORT_AXIS
     if halves or (n.type.shape or ())[1:3] != (1, 1):
         return {}
-    height, width = spelled(op.i32(0), list(map(new_size, space))).ints or ()
-    warn(f"{_subject(n)} covered its whole image, and now covers {height} by {width}")
+    height, width = sizes_constant(op.i32(0), list(map(new_size, space))).ints or ()
+    warn(f"{_label(n)} covered its whole image, and now covers {height} by {width}")
     return {"filter_height": height, "filter_width": width, "padding": op.Padding.VALID}
 
 
-def _subject(n: Node) -> str:
+def _label(n: Node) -> str:
     return f'{n.code} "{printable(n.name)}"' if n.name else n.code
 
 
-@respelled(op.Mul, op.Div)
+@resized_fields(op.Mul, op.Div)
 def _mean(n: op.Mul | op.Div, known: Known) -> dict[str, Any]:
     """Converters write a mean as a Sum over its number of elements."""
     for total, scale, field in ((n.x, n.y, "y"), (n.y, n.x, "x"))[: 1 + isinstance(n, op.Mul)]:
@@ -136,9 +136,9 @@ def _mean(n: op.Mul | op.Div, known: Known) -> dict[str, Any]:
     return {}
 
 
-@respelled(op.Slice)
+@resized_fields(op.Slice)
 def _slice(n: op.Slice, known: Known) -> dict[str, Any]:
-    begin, size = _written(n.begin), _written(n.size)
+    begin, size = _constant_ints(n.begin), _constant_ints(n.size)
     if begin is None or size is None:
         return {}
     for index, axis in enumerate(known.axes(n.x)):
@@ -149,12 +149,12 @@ def _slice(n: op.Slice, known: Known) -> dict[str, Any]:
                 open_ended = stop == new_size(axis) and not isinstance(stop, int)
                 size[index] = -1 if open_ended else dim.sub(stop, start)
             begin[index] = start
-    return {"begin": spelled(n.begin, begin), "size": spelled(n.size, size)}
+    return {"begin": sizes_constant(n.begin, begin), "size": sizes_constant(n.size, size)}
 
 
-@respelled(op.StridedSlice)
+@resized_fields(op.StridedSlice)
 def _strided_slice(n: op.StridedSlice, known: Known) -> dict[str, Any]:
-    begin, end, strides = _written(n.begin), _written(n.end), _written(n.strides)
+    begin, end, strides = _constant_ints(n.begin), _constant_ints(n.end), _constant_ints(n.strides)
     if begin is None or end is None or strides is None:
         return {}
     axes, end_mask = list(known.axes(n.x)), n.end_mask
@@ -177,11 +177,15 @@ def _strided_slice(n: op.StridedSlice, known: Known) -> dict[str, Any]:
                 end[i] = _from_end(stop, axis)
         elif n.shrink_axis_mask >> i & 1:
             end[i] = begin[i] + 1
-    return {"begin": spelled(n.begin, begin), "end": spelled(n.end, end), "end_mask": end_mask}
+    return {
+        "begin": sizes_constant(n.begin, begin),
+        "end": sizes_constant(n.end, end),
+        "end_mask": end_mask,
+    }
 
 
 def _moved(bound: int, axis: Axis) -> Dim:
-    """Where a slice's bound lies now. Only at or next to an end is it clear from where."""
+    """A slice's bound at the new size. Only one at or next to an end of the axis is clear."""
     old, new = old_size(axis), new_size(axis)
     if isinstance(old, int):
         if bound == 0 or -old < bound < 0:
