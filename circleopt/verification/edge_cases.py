@@ -59,7 +59,9 @@ class EdgeCases:
     def batches(self) -> Iterator[Batch]:
         edges, extremes = self._drawn(_EDGES, least=3), self._drawn(_EXTREMES, least=1)
         yield Batch(Kind.EDGE, "zeros, ties and tiny values", edges)
-        yield Batch(Kind.EDGE, "rows of tables", list(self._rows()))
+        rows = self._rows()
+        while some := list(islice(rows, _MOST_TYPICAL)):  # the suspects come first
+            yield Batch(Kind.EDGE, "rows of tables", some)
         near = list(self._thresholds())
         yield Batch(Kind.EDGE, "thresholds", [x for x in near if not _is_extreme(x)])
         yield Batch(Kind.EXTREME, "large thresholds", [x for x in near if _is_extreme(x)])
@@ -74,8 +76,8 @@ class EdgeCases:
             search = Search(self._stage, entry.graph, [node for _, node in entry.inputs], free)
             found = search.run(seeds, budget)
             if search.one_way and entry is self._entries[0]:
-                more = f" and {len(search.one_way) - 1} more" * (len(search.one_way) > 1)
-                self.unreached.append(f"no input took {search.one_way[0]}{more} both ways")
+                others = f" and {len(search.one_way) - 1} more" * (len(search.one_way) > 1)
+                self.unreached.append(f"no input took {search.one_way[0]}{others} both ways")
             yield Batch(Kind.EXTREME, "decisions", found[: max(self._affordable, 4)])
 
     def _drawn(self, styles: Sequence[Style], least: int) -> list[list[Array]]:
@@ -114,11 +116,12 @@ class EdgeCases:
         for index, (usage, shape) in enumerate(zip(self._usages, self._trial.shapes, strict=True)):
             if not usage.lookups or usage.type.quantization or not (count := math.prod(shape)):
                 continue
-            lookup, rows, equal = feeds.rows_to_read(usage)
+            lookup, (rows, equal) = usage.lookup, feeds.rows_to_read(usage)
+            count = max(count // len(lookup.sizes), 1)
             # Where the models hold the same table, only the way to it can be at fault.
-            calls = max(self._affordable * (1 if equal else 4), 2)
+            calls = max(min(self._affordable, _MOST_TYPICAL) if equal else 2 * self._affordable, 2)
             for turn, start in enumerate(range(0, len(rows), count)[:calls]):
-                array = feeds.reading(usage, lookup, rows[start : start + count], shape)
+                array = feeds.reading(usage, rows[start : start + count], shape)
                 yield self._with(index, array, turn)
             if not equal and (read := len(set(rows[: calls * count]))) < lookup.rows:
                 name = printable(self._entries[0].inputs[index][0])

@@ -16,7 +16,7 @@ from circleopt.nodes import Node
 from circleopt.types import DType, Type
 from circleopt.types.dtype import Array
 from circleopt.verification.child import RunError
-from circleopt.verification.usage import Lookup, Usage
+from circleopt.verification.usage import Usage
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -210,12 +210,16 @@ def _integers(usage: Usage, shape: Shape, style: Style, random: Generator) -> Ar
 
 
 def _indices(usage: Usage, shape: Shape, random: Generator) -> Array:
-    lookup = min(usage.lookups, key=lambda each: each.rows)
-    return _addressing(usage, lookup, random.integers(0, lookup.rows, shape))
+    return _addressing(usage, random.integers(0, usage.lookup.rows, shape))
 
 
-def _addressing(usage: Usage, lookup: Lookup, rows: Array) -> Array:
+def _addressing(usage: Usage, rows: Array) -> Array:
     """The input that picks these rows."""
+    lookup = usage.lookup
+    if len(lookup.sizes) > 1 and rows.shape[-1:] == (len(lookup.sizes),):
+        rows = np.stack(np.unravel_index(rows[..., 0], lookup.sizes), axis=-1)
+    elif len(lookup.sizes) > 1:
+        rows = rows % min(lookup.sizes)
     scale, offset = (_spread_over(rows.shape, x) for x in lookup.row[:2])
     # A quarter into the row is safe from rounding, and is that row for Round as well as for Floor.
     inside = 0.25 * (usage.type.dtype.is_float and (np.any(scale != 1) or np.any(offset % 1)))
@@ -269,12 +273,12 @@ def _beside(type: Type, thresholds: Array, offsets: Array) -> Array:
     return stored(np.round(thresholds) + np.sign(offsets), type)
 
 
-def rows_to_read(usage: Usage) -> tuple[Lookup, Array, bool]:
-    """A table, its rows with the most suspect first, and whether the models' copies are equal."""
-    lookup = max(usage.lookups, key=lambda each: each.rows)
+def rows_to_read(usage: Usage) -> tuple[Array, bool]:
+    """A table's rows, the most suspect first, and whether the models' copies of it are equal."""
+    lookup = usage.lookup
     rows = np.random.default_rng(0).permutation(lookup.rows)
     rows = np.concatenate([[0, lookup.rows - 1], rows])
-    tables = [each.table for each in usage.lookups if each.table and each.rows == lookup.rows]
+    tables = [each.table for each in usage.lookups if each.table and each.sizes == lookup.sizes]
     unmatched, suspicion = set(tables), np.zeros(lookup.rows)
     pairs = [
         (a, b) for a, b in combinations(tables, 2) if a.graph is not b.graph and a.shape == b.shape
@@ -283,15 +287,15 @@ def rows_to_read(usage: Usage) -> tuple[Lookup, Array, bool]:
         if a.type == b.type and a.data.same_bytes(b.data):
             unmatched -= {a, b}
     for a, b in pairs:
-        if {a, b} <= unmatched and a.shape[lookup.axis :][:1] == (lookup.rows,):
-            suspicion += _row_gaps(a.array, b.array, lookup.axis)
+        if {a, b} <= unmatched and a.shape[lookup.axis :][: len(lookup.sizes)] == lookup.sizes:
+            moved = (np.moveaxis(table.array, lookup.axis, 0) for table in (a, b))
+            suspicion += _row_gaps(*(array.reshape(lookup.rows, -1) for array in moved))
     suspects = np.argsort(-suspicion, kind="stable")[: min(np.count_nonzero(suspicion), 256)]
-    return lookup, np.concatenate([suspects, rows]), not unmatched
+    return np.concatenate([suspects, rows]), not unmatched
 
 
-def _row_gaps(a: Array, b: Array, axis: int) -> Array:
+def _row_gaps(a: Array, b: Array) -> Array:
     """How far each row differs, apart from a scale of each column, which a pass may fold in."""
-    a, b = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (a, b))
     if a.dtype.kind == "O" or not a.size:
         return np.asarray((a != b).any(axis=1), np.float64)
     with np.errstate(all="ignore"):
@@ -300,6 +304,7 @@ def _row_gaps(a: Array, b: Array, axis: int) -> Array:
         return np.asarray(np.nan_to_num(np.abs(a * scales - b).max(axis=1)))
 
 
-def reading(usage: Usage, lookup: Lookup, rows: Sequence[int] | Array, shape: Shape) -> Array:
+def reading(usage: Usage, rows: Sequence[int] | Array, shape: Shape) -> Array:
     """An input that picks these rows of a table."""
-    return stored(_addressing(usage, lookup, np.resize(rows, shape)), usage.type)
+    repeated = np.repeat(rows, len(usage.lookup.sizes))
+    return stored(_addressing(usage, np.resize(repeated, shape)), usage.type)

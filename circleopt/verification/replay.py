@@ -31,6 +31,7 @@ class Replay:
         self._stage, self._a, self._b, self._twins = stage, a, b, twins
         self._sensitivity, self._progress = sensitivity, progress
         self._worst: dict[tuple[str | None, int, str], Difference] = {}
+        self._worst_set_aside = self._worst.copy()
         self._ran = dict.fromkeys([b.runtime], False)
         self._refusals: dict[Runtime, str] = {}
         self._set_aside = self._calls = 0
@@ -91,22 +92,22 @@ class Replay:
     def _score(self, session: Session, answers: list[list[Array]], runtime: Runtime | None) -> None:
         ordinary = session.kind is Kind.ORDINARY and runtime is None
         found = self._sensitivity.differences(session, answers, runtime)
-        for step, differences in zip(session, found, strict=False):
-            if differences is None:
-                self._set_aside += ordinary
-                continue
-            self._calls += runtime is None
-            if ordinary and not session.resized:
+        for step, judgement in zip(session, found, strict=False):
+            counts = judgement.fails or not judgement.swamped
+            self._set_aside += ordinary and not counts
+            self._calls += counts and runtime is None
+            if counts and ordinary and not session.resized:
                 self.proven.add(step.entry.signature)
-            for index, difference in enumerate(differences):
+            worst = self._worst if counts else self._worst_set_aside
+            for index, difference in enumerate(judgement.differences):
                 if difference.fault:
                     self.failure = "different", None
                     difference = difference._replace(fault=_placed(difference, session, runtime))
                 elif not ordinary:
                     continue
                 key = step.entry.signature, index, step.entry.outputs[index][0]
-                known = self._worst.get(key, difference)
-                self._worst[key] = max(known, difference, key=lambda each: each.severity)
+                known = worst.get(key, difference)
+                worst[key] = max(known, difference, key=lambda each: each.severity)
 
     def verdict(self) -> Verdict:
         status, reason = self.failure or ("same", None)
@@ -130,7 +131,8 @@ class Replay:
                 warnings.append(f"{runtime.title} {who}: {refusal}")
         if failure := self._sensitivity.failure:
             warnings.append(f"tolerances were fixed, as A does not run with noise: {failure}")
-        checks = tuple(OutputCheck(*key, *found) for key, found in self._worst.items())
+        worst = self._worst_set_aside | self._worst
+        checks = tuple(OutputCheck(*key, *found) for key, found in worst.items())
         ran = tuple(runtime.title for runtime, ran in self._ran.items() if ran)
         return Verdict(status, reason, checks, self._calls, tuple(warnings), ran)
 

@@ -31,7 +31,7 @@ from circleopt.verification.usage import dependents, lookup_of, real_values
 Inputs: TypeAlias = list[Array]
 
 _MOST_DECISIONS = 32
-_ELEMENTS, _CLASSES = 6, 32  # goals of one comparison, and of one ArgMax or table
+_ELEMENTS, _CLASSES = 6, 256  # goals of one comparison, and of one ArgMax or table
 _BROOD = 32  # inputs tried in one round
 _PATIENCE = 12  # rounds in which no goal is reached
 _MOST_BOUNDARIES, _HALVINGS = 12, 24

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,18 @@ _SHARED_RUNS = 4  # after these, one call at a time: the first that still fails 
 _QUANTIZING = ("Quant", "QLinear", "Integer", "NBits")  # in the names of ONNX's operators
 
 
+class Judgement(NamedTuple):
+    """Of one call."""
+
+    differences: list[Difference]
+    swamped: bool
+    """Whether noise moves an output so far that its passing is no evidence."""
+
+    @property
+    def fails(self) -> bool:
+        return any(each.fault for each in self.differences)
+
+
 class Sensitivity:
     """`module` is A, or a literal import of A if that is an ONNX file."""
 
@@ -54,10 +67,10 @@ class Sensitivity:
 
     def differences(
         self, session: Session, answers: list[list[Array]], runtime: Runtime | None
-    ) -> list[list[Difference] | None]:
+    ) -> list[Judgement]:
         """How each output differs in each call, up to the first call that fails.
 
-        A call is None if noise swamps it. `runtime` is None for the one that A was recorded on.
+        `runtime` is None for the one that A was recorded on.
         """
         precision = Precision(
             noise=FLOAT16_NOISE if self._float16 else FLOAT32_NOISE,
@@ -65,11 +78,11 @@ class Sensitivity:
             coarse_sigmoid=self._across or runtime not in (None, XNNPACK),
         )
 
-        def judged(call: int) -> list[Difference] | None:
+        def judged(call: int) -> Judgement:
             return self._judged(session, call, answers[call], runtime, precision)
 
         found = [judged(call) for call in range(len(session))]
-        while failing := [call for call, each in enumerate(found) if _fails(each)]:
+        while failing := [call for call, each in enumerate(found) if each.fails]:
             runs = session.noisy_runs[precision, failing[0]]
             if runs >= _MOST_RUNS and session.kind is Kind.EXTREME and not precision.overflows:
                 precision = precision._replace(overflows=True)
@@ -117,7 +130,7 @@ class Sensitivity:
         answer: list[Array],
         runtime: Runtime | None,
         precision: Precision,
-    ) -> list[Difference] | None:
+    ) -> Judgement:
         recorded = session[call].outputs
         there = session.elsewhere.get(runtime) if runtime else None
         spreads = session.spreads.get((precision, call))
@@ -147,7 +160,7 @@ class Sensitivity:
             elif spread and not difference.fault:
                 swamped |= is_swamped(expected, actual, spread, share)
             found.append(difference)
-        return None if swamped and not _fails(found) else found
+        return Judgement(found, swamped)
 
     def _may_overflow(self, session: Session, runtime: Runtime | None) -> bool:
         """Runtimes turn infinity and NaN into each other, and into the largest number."""
@@ -166,7 +179,3 @@ class Sensitivity:
         for noisy in self._noisy.values():
             self._stage.discard(noisy.model)
         self._noisy.clear()
-
-
-def _fails(differences: list[Difference] | None) -> bool:
-    return any(each.fault for each in differences or ())

@@ -17,7 +17,7 @@ from circleopt.types.dtype import Array
 from circleopt.types.limits import MAX_SEEDED_VALUES
 from circleopt.verification.child import RunError
 from circleopt.verification.feeds import Style, make_input
-from circleopt.verification.sizes import FreeAxes, Shapes, with_shapes
+from circleopt.verification.sizes import FreeAxes, Shapes, required_sizes, with_shapes
 from circleopt.verification.staging import Entry, Model, Stage
 from circleopt.verification.usage import Usage
 
@@ -65,7 +65,10 @@ def make_trials(
     usages = usages or [Usage.of(node) for node in inputs]
     free = FreeAxes(inputs, types)
     tried: dict[str, set[int]] = {name: set() for name in free.axes}
-    pending, seen = deque(free.guesses()), []
+    guesses = list(free.guesses())
+    required = required_sizes(entry.graph) if free.axes else {}
+    required = {name: size for name, size in required.items() if name in free.axes}
+    pending, seen = deque([guesses[0], *(sizes | required for sizes in guesses), *guesses]), []
     refusals: list[RunError] = []
     postponed: list[Trial] = []
     ran = False
@@ -96,7 +99,9 @@ def make_trials(
             ran = True
             for name, size in sizes.items():
                 tried[name].add(size)
-            near = free.near(sizes, [name for name in tried if len(tried[name]) == 1])
+            near = free.near(
+                sizes, [name for name in tried if len(tried[name]) == 1 and name not in required]
+            )
             pending = deque([*pending, *near] if sizes == free.stored else [*near, *pending])
     for trial in reversed(postponed):
         if _adds_a_size(trial.sizes, tried):

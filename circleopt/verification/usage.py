@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -48,11 +49,16 @@ class Affine(NamedTuple):
 class Lookup(NamedTuple):
     """A table whose rows the input picks."""
 
-    rows: int
+    sizes: tuple[int, ...]
+    """Of the axes that one index addresses: several for a GatherNd."""
     row: Affine
     """How the row follows from the input."""
     table: Const | None
     axis: int
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.sizes)
 
 
 @dataclass
@@ -86,6 +92,16 @@ class Usage:
                     except ValueError:  # constants of shapes that do not broadcast
                         continue
         return usage
+
+    @property
+    def lookup(self) -> Lookup:
+        """The table that limits the input, or if it cannot leave any, the one that spans most."""
+
+        def span(each: Lookup) -> float:
+            return each.rows / (float(np.abs(each.row.scale).max()) or 1)
+
+        limiting = [each for each in self.lookups if not each.row.clamped]
+        return min(limiting, key=span) if limiting else max(self.lookups, key=span)
 
     def _note(self, user: Node, x: Node, affine: Affine) -> None:
         if lookup := lookup_of(user, x, affine):
@@ -147,9 +163,9 @@ def lookup_of(user: Node, x: Node, index: Affine | None = None) -> Lookup | None
             sizes = (count,)
         case _:
             return None
-    rows = min((size if isinstance(size, int) else 1 for size in sizes), default=1)
+    known = tuple(max(size, 1) if isinstance(size, int) else 1 for size in sizes) or (1,)
     stored = stored_constant(table) if table else None
-    return Lookup(max(rows, 1), index or _identity(), stored, axis)
+    return Lookup(known, index or _identity(), stored, axis)
 
 
 def _identity() -> Affine:
@@ -186,7 +202,7 @@ def _through(user: Node, x: Node, affine: Affine) -> Affine | None:
         return None
     if lookup_of(user, x) or not user.results or user.results[0].type.dtype is DType.BOOL:
         return None
-    if isinstance(user, (op.Maximum, op.Minimum, *_CLAMPS)):
+    if isinstance(user, (op.Maximum, op.Minimum, op.FloorMod, *_CLAMPS)):
         return affine._replace(clamped=True)
     if isinstance(user, op.Neg):
         return affine._replace(scale=-affine.scale, offset=-affine.offset)

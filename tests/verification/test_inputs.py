@@ -53,8 +53,7 @@ def test_decision_is_taken_both_ways(inputs, template, a, b):
     assert verify(a, b, fixed_sizes=True).status == "different"
 
 
-@pytest.mark.parametrize("scale", [1, 2])
-def test_one_wrong_row_of_a_large_table_is_read(scale):
+def test_one_wrong_row_of_a_large_scaled_table_is_read():
     def build(table, scale):
         ids = tensor(1, 2, dtype="i32")
         return model(ids, op.Mul(op.Gather(Const(table * scale), ids), Const(1 / scale)))
@@ -62,7 +61,7 @@ def test_one_wrong_row_of_a_large_table_is_read(scale):
     table = np.random.default_rng(0).standard_normal((50_000, 4), np.float32)
     wrong = table.copy()
     wrong[31_337, 2] += 1
-    assert verify(build(table, 1), build(wrong, scale)).status == "different"
+    assert verify(build(table, 1), build(wrong, 2)).status == "different"
 
 
 def test_answers_that_never_change_are_no_pass():
@@ -107,3 +106,22 @@ def test_mask_as_long_as_cache_and_tokens_together():
     inputs = "%past: f32[1, P], %new: f32[1, S], %gain: f32[1, T]"
     module = parsed("concatenation(%past, %new, axis=1) * squeeze(%gain, squeeze_dims=[0])", inputs)
     assert verify(module, module).warnings == ()
+
+
+def test_sizes_that_weights_dictate_are_found():
+    frames = "conv2d(%x, f32[2, 1, 1, 80] {1}, stride_h=1, stride_w=2, padding=SAME)"
+    module = parsed(f"{frames} + f32[750, 2] {{1}}", "%x: f32[N, 1, T, C]")
+    assert verify(module, module).ok
+
+
+@pytest.mark.parametrize(
+    ("ids", "body"),
+    [
+        ("i32[3, 2]", "gather_nd(f32[100, 3] TABLE, %ids)"),
+        ("i32[3]", "gather(f32[300] TABLE, %ids) + gather(f32[2] {1, 2}, floor_mod(%ids, 2))"),
+    ],
+)
+def test_far_row_is_read(ids, body):
+    tables = (f"{{{', '.join(['0'] * 251 + [value] + ['0'] * 48)}}}" for value in "12")
+    a, b = (parsed(body.replace("TABLE", table), f"%ids: {ids}") for table in tables)
+    assert verify(a, b, fixed_sizes=True).status == "different"

@@ -66,6 +66,7 @@ def test_call_that_noise_swamps_is_no_evidence():
     wild = np.linspace(100.1, 200.1, 256)
     verdict = verify(parsed(TOUCHY), parsed(REGROUPED), {"x": wild})
     assert (verdict.status, verdict.reason) == ("unverified", NO_EVIDENCE)
+    assert "error " in str(verdict)
     verdict = verify(parsed(TOUCHY), parsed(REGROUPED), {"x": [wild, wild / 200]})
     assert (verdict.ok, verdict.calls) == (True, 1)
     assert "1 call was set aside" in verdict.warnings[0]

@@ -125,7 +125,7 @@ def test_one_step_is_allowed_only_after_rounding_computed_floats():
     def scaled(factor):
         return quantized(lambda x: op.Mul(x, Const(factor)))
 
-    ties = {"x": np.arange(-2000, 2000) % 200 * 0.05 - 4.975}
+    ties = {"x": np.arange(-2000, 2000) % 400 * 0.0125 - 2.5}
     verdict = verify(scaled(1.0), scaled(1.0000002), ties)
     assert (verdict.ok, verdict.outputs[0].error) == (True, pytest.approx(0.05, rel=1e-3))
     assert not verify(scaled(1.0), scaled(1.001)).ok
