@@ -43,6 +43,10 @@ _ALSO_8_BITS = (
     op.TransposeConv,
 )  # fmt: skip
 _LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected)
+# The delegate takes these at rank 7 too, and then the whole model fails to load.
+_TAKEN_AT_ANY_RANK = (
+    op.Concatenation, op.FullyConnected, op.Mean, op.ReduceMax, op.Softmax, op.Split,
+)  # fmt: skip
 _CUSTOM = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 
 # A kernel computes this many output channels at a time, needed or not: NEON, AVX2 and AVX-512.
@@ -263,6 +267,6 @@ LITERT_CPU = Target(
     [c.max_rank(6), _not_empty, _fixed_settings, c.clamps_only],
     cost=PriceList("litert-cpu", work),
     resizes=True,
-    fallback=Target("litert", {Node: [_in_tflite]}),
+    fallback=Target("litert", {Node: [_in_tflite], _TAKEN_AT_ANY_RANK: [c.max_rank(6)]}),
 )
 TARGETS = [LITERT_CPU]
