@@ -1,96 +1,128 @@
-"""Hold the default pipeline and each exact pass to their promises on random graphs.
+"""Hold the default pipeline, the targets and each exact pass to their promises on random graphs.
 
-    python -m tools.fuzz_graphs [--count 10000] [--first SEED] [--pass NAME] [--seconds S]
+    python -m tools.fuzz_graphs [--count 10000] [--first SEED] [--only NAME] [--gpu] [--seconds S]
 
-Each seed is one graph. The first failure of each kind is printed as a minimal graph.
+Each seed is one graph. It goes through the default pipeline, and through one target in rotation.
+Every `--thorough`th graph also gets second runs, partitioning, and one pass alone. The first
+failure of each kind is printed as a minimal graph.
 """
 
 import argparse
+import gc
 import re
 import sys
 import time
 import warnings
 from collections import Counter
+from itertools import count
 from random import Random
 
-from circleopt import CircleOptWarning
-from circleopt.driver.bisection import first_breaking_change
-from circleopt.formats.text import to_text
-from circleopt.passes.pipeline import LOSSY
-from circleopt.passes.registry import PASSES
+import circleopt
+from circleopt.targets.target import BUILT_IN
+from tests.fuzzing.feeds import DECLARED
 from tests.fuzzing.graphs import random_module
 from tests.fuzzing.promises import DEFAULT, Subject, exact_passes, optimize
+from tests.fuzzing.runs import BUILTIN, GPU, ON_CPU
 from tests.fuzzing.shrinking import shrunk
+from tests.targets.promises import breach
 
 
-def report(seed, module, breach):
+def first_breach(subject, selection):
+    if selection in BUILT_IN:
+        return breach(subject, selection)
+    return next(subject.breaches([selection]), None)
+
+
+def report(seed, subject, found):
     def same_breach(candidate):
-        subject = Subject(candidate)
-        found = subject.breaches([breach.selection]) if subject.runs else ()
-        return next((each for each in found if each.promise == breach.promise), None)
+        thorough = found.promise == "a fixpoint" or subject.thorough
+        smaller = Subject(candidate, seed, runtimes=subject.runtimes, thorough=thorough)
+        again = smaller.runs and first_breach(smaller, found.selection)
+        return again if again and again.promise == found.promise else None
 
-    small = shrunk(module, same_breach)
-    heading = f"seed {seed}: {same_breach(small) or breach}"
+    small = shrunk(subject.module, same_breach)
+    heading = f"seed {seed}: {same_breach(small) or found}"
     print("", *(f"// {line}" for line in heading.splitlines()), sep="\n")
-    if breach.promise == "no crash":
-        print(to_text(small), flush=True)
-        return
-
-    def run(copy, listeners):
-        return optimize(copy, breach.selection, listeners)
-
-    if breach.promise == "the same answers" and breach.selection == DEFAULT:
-        print(f"// {first_breaking_change(small, run)}")
-    result = small.copy()
-    passes = run(result, ()).passes
-    print(f"{to_text(small)}// after {passes}:\n{to_text(result)}", flush=True)
+    print(circleopt.to_text(small, elide=True), end="", flush=True)
+    if found.promise != "no crash":
+        if found.selection in BUILT_IN:
+            summary = circleopt.optimize(small, target=found.selection)
+        else:
+            summary = optimize(small, found.selection)
+        print(f"// after {summary.passes}:\n{circleopt.to_text(small, elide=True)}", flush=True)
 
 
-def kind_of(breach):
+def kind_of(found):
     """What tells one fault from another, as far as can be known before shrinking."""
-    gist = "" if breach.promise == "the same answers" else breach.detail
-    gist = re.sub(r'\[.*\]|".*"|\d+', "", gist)[:90]
-    return breach.selection, breach.promise, gist
+    gist = found.detail.split(": output")[0]
+    return found.selection, found.promise, re.sub(r'\[.*\]|".*"|\d+', "", gist)[:110]
 
 
-def main():
+def coverage(subject):
+    """The runs of the input that a result was held to."""
+    witness = subject.witness
+    for feed in witness.feeds if DEFAULT in subject.changed_by else ():
+        runtimes = subject.runtimes if feed.name == DECLARED else [BUILTIN]
+        yield from (f"{each}, {feed.name}" for each in runtimes if witness.is_right(each, feed))
+
+
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--seed", type=int, action="append", help="only this graph")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--steps", type=int, default=6, help="the most moves in one graph")
-    parser.add_argument("--pass", dest="passes", action="append", help="a pass, or 'default'")
-    parser.add_argument("--alone", type=int, default=1, help="passes to run alone on each graph")
+    parser.add_argument("--only", action="append", help="a pass, a target or 'default'")
+    parser.add_argument("--thorough", type=int, default=10, metavar="N")
+    parser.add_argument("--gpu", action="store_true", help="also on LiteRT's GPU accelerator")
     parser.add_argument("--reports", type=int, default=1, help="how many to print of each kind")
-    arguments = parser.parse_args()
-    selections = [DEFAULT if name == "default" else name for name in arguments.passes or ()]
-    warnings.simplefilter("ignore", CircleOptWarning)
-    end = time.monotonic() + arguments.seconds
-    ran, refused, changes, failures = 0, 0, Counter(), Counter()
-    seed = arguments.first
-    while ran < arguments.count and time.monotonic() < end:
-        subject = Subject(random_module(Random(seed), arguments.steps))
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    only = [DEFAULT if name == "default" else name for name in arguments.only or ()]
+    warnings.simplefilter("ignore", circleopt.CircleOptWarning)
+    gc.freeze()
+    end, targets = time.monotonic() + arguments.seconds, list(BUILT_IN)
+    ran, refused, changes, covered, failures = 0, 0, Counter(), Counter(), {}
+    for seed in arguments.seed or count(arguments.first):
+        if ran == arguments.count or time.monotonic() > end:
+            break
+        module = random_module(Random(seed), arguments.steps)
+        if arguments.gpu:
+            circleopt.convert(module, "tflite")
+        options = {
+            "runtimes": (*ON_CPU, *[GPU] * arguments.gpu),
+            "thorough": seed % arguments.thorough == 0,
+        }
+        subject = Subject(module, seed, **options)
         ran, refused = ran + subject.runs, refused + (not subject.runs)
-        # The passes that have had the least to do so far go first.
-        alone = () if selections else sorted(exact_passes(subject.module), key=changes.__getitem__)
-        chosen = selections or [DEFAULT, *alone[: arguments.alone]]
-        breaches = list(subject.breaches(chosen)) if subject.runs else []
+        chosen = only or [DEFAULT, targets[seed % len(targets)]]
+        if subject.thorough and not only:  # the pass that has had the least to do so far
+            chosen += sorted(exact_passes(subject.module), key=changes.__getitem__)[:1]
+        for selection in chosen if subject.runs else ():
+            # One model can spoil the heap for the next, so a breach has to show again in isolation.
+            found = first_breach(subject, selection) and first_breach(
+                Subject(module, seed, isolated=True, **options), selection
+            )
+            if found:
+                seeds = failures.setdefault(kind_of(found), [])
+                seeds.append(seed)
+                if len(seeds) <= arguments.reports:
+                    report(seed, subject, found)
+                else:
+                    print(f"// seed {seed}: {found}", flush=True)
+                break
         changes.update(subject.changed_by)
-        # What one pass does wrong alone explains the pipeline's failure, and its parts' too.
-        for breach in [each for each in breaches if each.selection != DEFAULT][:1] or breaches:
-            kind = kind_of(breach)
-            failures[kind] += 1
-            if failures[kind] <= arguments.reports:
-                report(seed, subject.module, breach)
-        seed += 1
+        covered.update(coverage(subject))
     print(f"\n{ran} graphs, and {refused} that LiteRT refused; the next seed is {seed}")
     print(f"changed by the pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}")
-    idle = [name for name, each in PASSES.items() if each not in LOSSY and not changes[name]]
-    if not selections:
-        print(f"changed nothing alone: {', '.join(idle)}")
-    print(f"failures: {failures.total()}")
-    for kind, count in failures.most_common():
-        print(f"  {count} x {': '.join(filter(None, kind))}")
+    print(*(f"  {n} compared on {where}" for where, n in covered.most_common()), sep="\n")
+    print(f"failures: {sum(map(len, failures.values()))}")
+    for kind, seeds in sorted(failures.items(), key=lambda item: -len(item[1])):
+        print(f"  {len(seeds)} x {': '.join(filter(None, kind))} (seeds {seeds[:6]})")
     return int(bool(failures))
 
 

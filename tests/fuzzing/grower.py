@@ -1,5 +1,7 @@
 """Growing a random graph, one move at a time. A move takes a tensor and builds on it."""
 
+from functools import cache
+
 import numpy as np
 
 from circleopt.errors import ShapeError
@@ -36,6 +38,12 @@ def move(weight=1, kinds="float quantized int bool", ranks=range(7)):
         return function
 
     return enter
+
+
+@cache
+def _moves_for(dtype, quantization, rank):
+    type = Type(dtype, [1] * rank, quantization)
+    return [(function, weight) for function, weight, suits in MOVES if suits(type)]
 
 
 def need(condition):
@@ -207,12 +215,9 @@ class Grower:
         type = typed(x).type
         if self.depth == DEEPEST:
             return x
-        moves = [
-            function
-            for function, weight, suits in MOVES
-            if suits(type)
-            for _ in range(weight * (12 if function in self.favourites else 1))
-        ]
+        moves = []
+        for function, weight in _moves_for(type.dtype, type.quantization, type.rank):
+            moves += [function] * (weight * (12 if function in self.favourites else 1))
         for _ in range(4):
             self.depth += 1
             try:

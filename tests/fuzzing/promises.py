@@ -5,8 +5,6 @@ import contextlib
 from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
-
 import circleopt
 from circleopt import nodes as op
 from circleopt import validate
@@ -14,13 +12,12 @@ from circleopt.passes.pipeline import LOSSY
 from circleopt.passes.registry import PASSES
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.passes.symbolic_axes import unknown_axes_named
-from circleopt.shape_infer import typed
-from circleopt.verification.child import RunError
-from circleopt.verification.comparison import compare, rounding_steps
-from circleopt.verification.noise import NO_EVIDENCE
 from circleopt.verification.reference import Reference
 from circleopt.verification.staging import Stage
-from tests.support import run, to_bytes
+from tests.fuzzing.answers import Witness
+from tests.fuzzing.feeds import DECLARED, DYNAMIC, feeds_for
+from tests.fuzzing.runs import BUILTIN, ON_CPU, Runnable
+from tests.support import to_bytes
 
 DEFAULT = "the default pipeline"
 
@@ -30,7 +27,6 @@ _REMAPPED = {
     "model_control_dependencies", "min_runtime_version", "buffer_location", "NPU_BYTE_CODE",
 }  # fmt: skip
 _CLAMPS = (op.Act.RELU, op.Act.RELU6, op.Act.RELU_N1_TO_1)
-_JITTER = 2e-6  # some ten roundings of a float32
 
 _cleanup = contextlib.ExitStack()
 atexit.register(_cleanup.close)
@@ -100,15 +96,30 @@ def interface(module):
 
 
 class Subject:
-    """A model to hold passes to their promises on. `runs` says whether LiteRT takes it."""
+    """A model to hold passes to their promises on. `runs` says whether LiteRT takes it.
 
-    def __init__(self, module, data=None, *, well_conditioned=False):
-        self.content = to_bytes(module)
-        self.module = module = circleopt.load(self.content)
-        self.reference = Reference(stage, module, data, quick=True)
-        self.runs = self.reference.check(module).ok
-        self.changed_by, self.results = [], {self.content: None}
-        self._well_conditioned = well_conditioned or None
+    Unless `thorough`, the promises that take further runs of the optimizer are not checked.
+    """
+
+    def __init__(
+        self, module, seed=0, *, runtimes=ON_CPU, thorough=True, isolated=False, exact=False
+    ):
+        self.content, self.runtimes = to_bytes(module), runtimes
+        self.thorough, self.isolated = thorough, isolated
+        self.module = circleopt.load(self.content)
+        model = self.runnable(self.module, self.content)
+        self.witness = Witness(model, feeds_for(self.module, seed), well_conditioned=exact)
+        self.runs = any(feed.name in (DECLARED, DYNAMIC) for feed in self.witness.feeds)
+        self.changed_by, self.results = [], {self.content: model}
+
+    def runnable(self, module, content):
+        return Runnable(module, content, self.isolated)
+
+    def saved(self, module):
+        """A result as it is read back from its file. Equal files share their runs."""
+        if (content := to_bytes(module)) not in self.results:
+            self.results[content] = self.runnable(circleopt.load(content), content)
+        return self.results[content]
 
     def breaches(self, selections=None):
         """The first broken promise of each selection; by default, of all that are exact."""
@@ -121,94 +132,50 @@ class Subject:
                         yield Breach(selection, *found)
             except Exception as error:
                 yield Breach(selection, "no crash", f"{type(error).__name__}: {error}")
-        stage.discard(self.reference.model)
 
     def _faults(self, module, selection):
-        content = to_bytes(module)
-        if content not in self.results or selection == DEFAULT:
-            saved = circleopt.load(content)
-            yield from self._faults_of_form(saved)
-            yield from self._faults_of_value(saved)
-            if selection == DEFAULT:
-                yield from self._faults_of_pipeline(saved, content)
-            self.results[content] = None
-        if selection != DEFAULT and (again := optimize(module, selection).passes):
+        result = self.saved(module)
+        yield from self.faults_of_form(result.module)
+        if (rank := _highest_rank(result.module)) > max(4, _highest_rank(self.module)):
+            yield "no higher rank", f"rank {rank} is new"
+        if new := _unportable(result.module) - _unportable(self.module):
+            yield "running where it ran", f"it made {list(new)}"
+        if selection == DEFAULT:
+            yield from self.faults_of_value(result, self.runtimes)
+            yield from self._faults_of_pipeline(result)
+        else:
+            yield from self.faults_of_value(result, [BUILTIN], resizes=False)
+        second = result.module.copy() if selection == DEFAULT else module
+        if self.thorough and (again := optimize(second, selection).passes):
             yield "a fixpoint", f"a second run changed it: {again}"
 
-    def _faults_of_form(self, saved):
+    def faults_of_form(self, saved):
         before, after = interface(self.module), interface(saved)
         for part in before:
             if before[part] != after[part]:
                 yield "the same interface", f"{part}: {before[part]} became {after[part]}"
-        if (rank := _highest_rank(saved)) > max(4, _highest_rank(self.module)):
-            yield "no higher rank", f"rank {rank} is new"
-        if new := _unportable(saved) - _unportable(self.module):
-            yield "running where it ran", f"it made {list(new)}"
         if (problems := validate.problems(saved)) and not validate.problems(self.module):
             yield "a well-formed model", str(problems[0])
 
-    def _faults_of_value(self, saved):
-        verdict = self.reference.check(saved)
-        if verdict.reason == NO_EVIDENCE:
-            return
-        if verdict.status == "unverified":
-            yield "running where it ran", verdict.reason
-        elif not verdict.ok and (verdict.reason or self.well_conditioned()):
-            yield "the same answers", str(verdict)
+    def faults_of_value(self, result, runtimes, resizes=True):
+        yield from self.witness.faults(result, runtimes, resizes)
+        if self.runs and (self.module.main.has_effects or len(self.module.signatures) > 1):
+            reference = Reference(stage, self.module, quick=True)  # it calls each signature twice
+            verdict = reference.check(result.module)
+            stage.discard(reference.model)
+            if verdict.status == "different" and self.witness.is_stable():
+                yield "the same answers", str(verdict)
 
-    def _faults_of_pipeline(self, saved, content):
-        before, after = (_count(side, op.Transpose) for side in (self.module, saved))
+    def _faults_of_pipeline(self, result):
+        before, after = (_count(side, op.Transpose) for side in (self.module, result.module))
         if after > before:
             yield "no more Transposes", f"{before} became {after}"
-        if len(content) > 1.5 * len(self.content) + 2048:
-            yield "no blow-up", f"{len(self.content)} bytes became {len(content)}"
-        twin = circleopt.load(self.content)
-        optimize(twin, DEFAULT)
-        if to_bytes(twin) != content:
-            yield "the same bytes on every run", "two runs differ"
-        fault = self._fault_under_xnnpack(saved)
-        if fault and not self._fault_under_xnnpack(self.module) and self.well_conditioned():
-            yield "running where it ran", f"under XNNPACK: {fault}"
-        if again := optimize(saved, DEFAULT).passes:
-            yield "a fixpoint", f"a second run changed it: {again}"
-
-    def _fault_under_xnnpack(self, module):
-        _, inputs, expected = self.reference.sessions[0][0]
-        try:
-            actual = run(module, inputs, xnnpack=True)
-        except RunError as error:
-            return str(error)
-        if any(node.type.quantization for node in self.module.main.nodes):
-            return None  # XNNPACK rounds otherwise than the built-in kernels
-        steps = rounding_steps(self.module.main)
-        pairs = zip(expected, actual, self.module.main.outputs, strict=True)
-        return next(filter(None, (compare(a, b, steps.get(n, 0)).fault for a, b, n in pairs)), None)
-
-    def well_conditioned(self):
-        """Whether the answers are more than rounding errors, as x / 3 * 3 - x is not."""
-        if self._well_conditioned is None:
-            answers = [x for steps in self.reference.sessions for s in steps for x in s.outputs]
-            self._well_conditioned = all(np.isfinite(x).all() for x in answers) and all(
-                self._unmoved_by(_jittered(self.module, seed)) for seed in range(4)
-            )
-        return self._well_conditioned
-
-    def _unmoved_by(self, module):
-        verdict = self.reference.check(module)
-        return verdict.ok and not any("set aside" in warning for warning in verdict.warnings)
-
-
-def _jittered(module, seed):
-    """A copy in which each float operator that can round is off in its last bits."""
-    module, random = module.copy(), np.random.default_rng(seed)
-    exact = (op.Movement, op.Multiple, op.Effect, op.Cast, op.Floor, op.Round, op.Sign, op.SelectV2)
-    for graph in module.graphs:
-        for node in graph.operators():
-            if node.type.dtype is circleopt.DType.FLOAT32 and not isinstance(node, exact):
-                shape = [size if isinstance(size, int) else 1 for size in node.type.shape or ()]
-                noise = 1 + _JITTER * random.choice([-1, -0.6, 0.5, 1], shape)
-                graph.replace_all_uses(node, typed(op.Mul(node, op.Const(np.float32(noise)))))
-    return module
+        if len(result.content) > 1.5 * len(self.content) + 2048:
+            yield "no blow-up", f"{len(self.content)} bytes became {len(result.content)}"
+        if self.thorough:
+            optimize(twin := circleopt.load(self.content), DEFAULT)
+            if to_bytes(twin) != result.content:
+                yield "the same bytes on every run", "two runs differ"
 
 
 def _nodes(module):

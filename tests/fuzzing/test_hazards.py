@@ -29,14 +29,14 @@ CASES = [
 @pytest.mark.parametrize("trap", CASES)
 def test_trap(trap):
     module = reloaded(trap.module)
-    subject, acting = Subject(module, well_conditioned=True), exact_passes(module)
+    subject, acting = Subject(module, exact=True), exact_passes(module)
     assert subject.runs
     assert list(map(str, subject.breaches([DEFAULT, *acting]))) == []
     if trap.gives:
         (port,) = module.main.inputs
         given = np.array(trap.given, port.type.dtype.numpy).reshape(port.type.shape)
-        for result in subject.results:
-            answer = run(result, [given])[-1].reshape(-1).tolist()
+        for result in subject.results.values():
+            answer = run(result.tflite, [given])[-1].reshape(-1).tolist()
             assert answer == (
                 pytest.approx(trap.gives) if isinstance(answer[0], float) else trap.gives
             )

@@ -74,7 +74,7 @@ def test_a_faulty_pass_joins_and_is_caught(monkeypatch, function, promise):
 def test_rounding_noise_is_no_breach():
     x = tensor(64)
     subject = Subject(model(x, op.Sub(op.Mul(op.Div(x, Const(3.0)), Const(3.0)), x)))
-    assert not subject.well_conditioned()
+    assert not subject.witness.is_stable()
 
 
 def test_shrinking_leaves_what_the_fault_needs(monkeypatch):

@@ -1,13 +1,16 @@
 """What `--target` and `--partition` promise, as checks on any module."""
 
 import circleopt
-from circleopt import validate
 from circleopt.nodes import Cast, Shape, View
 from circleopt.report.fit import fixed_by
 from circleopt.targets.target import find_target, rejected
-from tests.fuzzing.promises import Breach, interface
-from tests.runtimes import HAS_MICRO, Refused, agrees, on_micro
-from tests.support import to_bytes
+from tests.fuzzing.feeds import DECLARED
+from tests.fuzzing.promises import Breach
+from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ONERT, XNNPACK
+
+_DEVICES = {"litert-cpu": XNNPACK, "litert-gpu": GPU, "onert": ONERT, "tflite-micro": MICRO}
+# These are the default's. With a target, they may be the price of running at all.
+_NOT_PROMISED = ("no new kind of operator for nothing", "no larger arena")
 
 
 def breach(subject, name):
@@ -23,34 +26,34 @@ def _faults(subject, target):
     module = subject.module.copy()
     before, kinds = rejected(module, target), _kinds_of_fault(module, target)
     left = circleopt.optimize(module, target=target).target.rejections
-    saved = circleopt.load(to_bytes(module))
-    yield from _faults_of_result(subject, saved, target=target)
-    if len(on_disk := rejected(saved, target)) != len(left):
+    result = subject.saved(module)
+    yield from _faults_of_result(subject, result, legalized=bool(before), target=target)
+    if len(on_disk := rejected(result.module, target)) != len(left):
         yield "a true summary", f"it lists {left}, but the file has {[*on_disk.values()]}"
     # A Reshape or Cast at the end of a lowered chain stays on the host in the chain's place.
-    new = [
-        v
-        for k, v in _kinds_of_fault(saved, target, spare=(View, Shape, Cast)).items()
-        if k not in kinds
-    ]
+    after = _kinds_of_fault(result.module, target, spare=(View, Shape, Cast))
+    new = [reason for kind, reason in after.items() if kind not in kinds]
     if new or (left and not before):
         yield "no new fault", new[0] if new else str(left[0])
+    if not left and (device := _DEVICES.get(target.name)) in subject.runtimes:
+        yield from _faults_on_device(subject, result, device)
+    if not subject.thorough:
+        return
     fixed = fixed_by(lambda m: circleopt.optimize(m, target=target), subject.module, target)
     if (len(fixed) == len(before)) != (not left):
         yield "a true forecast", f"it fixes {len(fixed)} of {len(before)}, and leaves {left}"
-    if target.name == "tflite-micro" and not left and subject.runs and HAS_MICRO:
-        yield from _faults_on_micro(subject, saved)
+    if not target.memory:
+        yield from _faults_of_partition(subject, target)
 
+
+def _faults_of_partition(subject, target):
     module = subject.module.copy()
-    if (
-        not target.memory
-        and circleopt.optimize(module, target=target, partition=True).target.regions
-    ):
-        saved = circleopt.load(to_bytes(module))
-        yield from _faults_of_result(subject, saved, target=target, partition=True)
+    if circleopt.optimize(module, target=target, partition=True).target.regions:
+        saved = (result := subject.saved(module)).module
+        for promise, detail in _faults_of_result(subject, result, target=target, partition=True):
+            yield promise, f"after partitioning: {detail}"
         circleopt.assert_structural_equal(circleopt.parse(circleopt.to_text(saved)), saved)
-        later = saved.copy()
-        circleopt.optimize(later)
+        circleopt.optimize(later := saved.copy())
         if not all(map(circleopt.structural_equal, _regions(later), _regions(saved))):
             yield "regions left alone", "a default run changed one"
 
@@ -65,30 +68,25 @@ def _regions(module):
     return [graph for graph in module.graphs if graph.protected]
 
 
-def _faults_of_result(subject, saved, **options):
-    where = " after partitioning" * ("partition" in options)
-    if interface(saved) != interface(subject.module):
-        yield "the same interface", where
-    if (problems := validate.problems(saved)) and not validate.problems(subject.module):
-        yield "a well-formed model", f"{problems[0]}{where}"
-    verdict = subject.reference.check(saved) if subject.runs else None
-    if verdict and not verdict.ok and (verdict.reason or subject.well_conditioned()):
-        yield "the same answers", f"{verdict}{where}"
-    if again := circleopt.optimize(saved.copy(), **options).passes:
-        yield "a fixpoint", f"a second run changed it{where}: {again}"
+def _faults_of_result(subject, result, legalized=True, **options):
+    target, saved = options["target"], result.module
+    yield from subject.faults_of_form(saved)
+    device = None if "partition" in options else _DEVICES.get(target.name)
+    runtimes = [each for each in subject.runtimes if each in (BUILTIN, XNNPACK, device)]
+    resizes = target.resizes and not saved.fixed_sizes and "partition" not in options
+    for promise, detail in subject.faults_of_value(result, runtimes, resizes):
+        concerns_it = device == XNNPACK or not detail.startswith(XNNPACK)
+        if concerns_it and not (legalized and promise in _NOT_PROMISED):
+            yield promise, detail
+    if subject.thorough and (again := circleopt.optimize(saved.copy(), **options).passes):
+        yield "a fixpoint", f"a second run changed it: {again}"
 
 
-def _faults_on_micro(subject, module):
-    """Micro cannot resize an input, so only models of fixed shapes can be compared."""
-    _, inputs, expected = subject.reference.sessions[0][0]
-    if any(node.type.static_shape is None for node in module.main.inputs):
-        return
-    circleopt.convert(module := module.copy(), "tflite")
-    try:
-        actual = on_micro(to_bytes(module), inputs).outputs
-    except Refused as error:
-        yield "running on the device", str(error)
-        return
-    quantized = any(node.type.quantization for node in module.main.nodes)
-    if not agrees(actual, expected, quantized=quantized) and subject.well_conditioned():
-        yield "the same answers on the device", ""
+def _faults_on_device(subject, result, device):
+    """What a target accepts must run on it."""
+    for feed in (feed for feed in subject.witness.feeds if feed.name == DECLARED):
+        run = result.run(device, feed)
+        if run.outputs is None or not run.whole:
+            yield "running on the device", run.refusal or "it left operators to the CPU"
+        elif fault := subject.witness.difference(run.outputs, device, feed):
+            yield "the same answers on the device", fault

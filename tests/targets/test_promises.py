@@ -1,4 +1,4 @@
-"""A few of the random graphs that tools/target_sweep.py runs by the thousand."""
+"""A few of the random graphs that tools/fuzz_graphs.py runs by the thousand."""
 
 from random import Random
 
@@ -11,7 +11,8 @@ from tests.targets.promises import breach
 
 
 @pytest.mark.filterwarnings("ignore::circleopt.CircleOptWarning")
-@pytest.mark.parametrize("seed", range(12))
-def test_random_graph_on_every_target(seed):
-    subject = Subject(random_module(Random(seed)))
-    assert [str(found) for name in BUILT_IN if (found := breach(subject, name))] == []
+@pytest.mark.parametrize("target", BUILT_IN)
+def test_random_graphs(target):
+    own = 12 + 4 * list(BUILT_IN).index(target)
+    subjects = (Subject(random_module(Random(seed)), seed) for seed in (4, *range(own, own + 4)))
+    assert [str(found) for each in subjects if (found := breach(each, target))] == []
