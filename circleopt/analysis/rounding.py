@@ -20,6 +20,10 @@ _HYBRID = (
     op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.FullyConnected, op.BatchMatMul, op.Effect,
     op.Lstm, op.BidirectionalSequenceLstm, op.BidirectionalSequenceRnn,
 )  # fmt: skip
+_STAIRCASES = (
+    op.Rounds, op.Bitcast, op.Range, op.StablehloFloor, op.StablehloRemainder, op.StablehloConvert,
+)  # fmt: skip
+_THRESHOLDS = (op.Decides, op.StablehloCompare, op.StablehloSort)
 
 
 class Step(IntEnum):
@@ -38,8 +42,8 @@ def step_of(n: Node) -> Step:
     if isinstance(n, op.Cast):
         step = {DType.BOOL: Step.THRESHOLD, DType.FLOAT32: Step.NONE, DType.FLOAT64: Step.NONE}
         found = step.get(n.type.dtype, Step.STAIRCASE)
-    elif isinstance(n, op.Rounds | op.Decides):
-        found = Step.STAIRCASE if isinstance(n, op.Rounds) else Step.THRESHOLD
+    elif isinstance(n, _STAIRCASES + _THRESHOLDS):
+        found = Step.STAIRCASE if isinstance(n, _STAIRCASES) else Step.THRESHOLD
     elif isinstance(n, _HYBRID) and any(x and x.type.quantization for x in n.operands):
         found = Step.STAIRCASE
     else:

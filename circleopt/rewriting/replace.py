@@ -14,7 +14,7 @@ from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape,
 from circleopt.nodes.base import unattached
 from circleopt.rewriting.context import Context
 from circleopt.shape_infer import typed
-from circleopt.types import DType
+from circleopt.types import DType, dim
 
 _PATTERN_REACH = 64  # nodes; no pattern looks further above its root
 
@@ -46,8 +46,6 @@ def try_replace(
             raise InternalError(f"{replacement} cannot stand for {result}")
         if replacement.type.quantization != result.type.quantization:
             return False
-        if isinstance(old, Reshape) and _would_be_copied(result, replacement):
-            return False
     added = list(unattached(replacements))
     if context.inexact and context.rounding.feeds_rounding(old):
         return False
@@ -57,6 +55,11 @@ def try_replace(
     if _skips_a_barrier(old, kept):
         return False
     gone, made = _dying_with(old, kept), [node for node in added if node.code]
+    copies = sum(map(_operators_to_copy, old.results, replacements))
+    firmware = context.target.firmware and not legalizing
+    # Firmware would have to link a Reshape, which must then save something.
+    if copies and (isinstance(old, Reshape) or (firmware and copies >= len(gone))):
+        return False
     if legalizing:
         accepted = all(context.runs(node, graph) for node in added)
     else:
@@ -121,15 +124,15 @@ def _inherit_type(result: Node, replacement: Node) -> None:
         ).with_shape(shape)
 
 
-def _would_be_copied(result: Node, replacement: Node) -> bool:
-    """Whether saving would bring a Reshape back, to give an output a tensor of its own."""
+def _operators_to_copy(result: Node, replacement: Node) -> int:
+    """What saving would add to give an output a tensor of its own: a Reshape, and a Shape."""
     names = {user.name for user in result.users if isinstance(user, Output)} - {""}
     if not names or replacement.graph is None or isinstance(replacement, Const):
-        return False
+        return 0
     taken = {user.name for user in replacement.users if isinstance(user, Output)} - {""}
-    return bool(
-        (taken | ({replacement.name} if replacement in replacement.graph.inputs else set())) - names
-    )
+    taken |= {replacement.name} if replacement in replacement.graph.inputs else set()
+    dynamic = sum(dim.declared(size) is None for size in replacement.type.shape or ())
+    return 1 + (dynamic > 1) if taken - names else 0
 
 
 def _skips_a_barrier(old: Node, kept: set[Node | None]) -> bool:

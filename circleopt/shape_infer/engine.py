@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from circleopt.errors import ShapeError
 from circleopt.graph import Graph
-from circleopt.nodes import Multiple, Node, Out
+from circleopt.nodes import Calling, Multiple, Node, Out
 from circleopt.nodes.base import unattached
 from circleopt.shape_infer.contents import content_of
 from circleopt.shape_infer.rules import shape_rule
@@ -63,6 +63,8 @@ def infer(node: Node) -> bool:
         raise ShapeError.of(graph.problem(node, str(error))) from None
     changed = False
     for result, inferred in zip(node.results, types or (), strict=False):
+        if isinstance(node, Calling) and result.type.is_resizable:
+            continue  # what the callee declares is a stand-in
         settled = settle(result.type, inferred)
         changed |= graph.set_type(result, settled, content_of(result, settled))
     return changed

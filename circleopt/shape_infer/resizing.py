@@ -7,7 +7,7 @@ such size becomes a `dim.resizable` symbol, unless some operator accepts no othe
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, repeat
 from typing import Any, TypeAlias
 
 from circleopt import nodes as op
@@ -15,7 +15,7 @@ from circleopt.analysis.axes import named_axes, named_axis
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import rank_of, shape_of
 from circleopt.errors import ShapeError
-from circleopt.graph import Graph
+from circleopt.graph import Graph, reachable_graphs
 from circleopt.nodes import Node
 from circleopt.nodes.dispatch import Table
 from circleopt.shape_infer import inferred_types
@@ -41,9 +41,7 @@ def make_resizable(graph: Graph, inputs: bool) -> None:
         sizes = list(inferred.shape or [None] * len(shape))
         for axis, size in enumerate(shape):
             if sizes[axis] is None:
-                sizes[axis] = (
-                    dim.resizable(next(numbers), size) if size and isinstance(size, int) else size
-                )
+                sizes[axis] = dim.resizable(next(numbers), size) if isinstance(size, int) else size
         return declared if declared.shape is None else declared.with_shape(sizes)
 
     for port in graph.inputs if inputs else ():
@@ -52,7 +50,7 @@ def make_resizable(graph: Graph, inputs: bool) -> None:
         for x in node.operands:
             if x is not None and known.sizes:
                 known.apply(x)
-        for result, inferred in zip(node.results, _inferred(node), strict=True):
+        for result, inferred in zip(node.results, _inferred(node, inputs), strict=True):
             loses_rank = isinstance(node, op.Squeeze) or any(
                 x and x.type.shape is None for x in node.operands
             )
@@ -71,17 +69,39 @@ def _varies(x: Node | None) -> bool:
     return x is not None and x.type.static_shape is None
 
 
-def _inferred(node: Node) -> Sequence[Type]:
-    declared = [result.type for result in node.results]
+def _inferred(node: Node, resized: bool) -> Sequence[Type]:
     try:
         types = inferred_types(node)
     except ShapeError as error:
         raise ShapeError.of(node.graph.problem(node, str(error))) from None
     if types is not None and not isinstance(node, op.Calling):
         return types
-    # Nothing more is known of a custom operator or a call than that equal sizes give equal sizes.
-    resized = any(x and x.type.is_resizable for x in node.operands)
-    return [each.with_shape(None) for each in declared] if resized else declared
+    # Of a call or an operator without a rule, the declared sizes hold at best for declared ones.
+    varies = (
+        any(map(may_be_resized, node.operands))
+        or isinstance(node, op.Custom)
+        or (resized and isinstance(node, op.ReadVariable))
+        or any(_has_stand_in(n) for g in reachable_graphs(node.subgraphs) for n in g.operators())
+    )
+    return [result.type.with_shape(None) if varies else result.type for result in node.results]
+
+
+def may_be_resized(x: Node | None) -> bool:
+    return x is not None and (x.type.is_resizable or x.type.shape is None)
+
+
+def _has_stand_in(node: Node) -> bool:
+    """Whether an operator declares a size that only its operands' values can tell."""
+    try:
+        types = () if isinstance(node, op.Calling) else inferred_types(node) or ()
+    except ShapeError:
+        return True
+    pairs = zip(node.results, types, strict=False)
+    return any(
+        isinstance(declared, int) and size is None
+        for result, type in pairs
+        for declared, size in zip(shape_of(result), type.shape or repeat(None), strict=False)
+    )
 
 
 class _Known:
@@ -127,9 +147,14 @@ def _with_result(n: Node, xs: Iterable[Node], but: Container[int] = ()) -> Itera
         yield from (pair for back, pair in enumerate(pairs, 1) if rank_of(n) - back not in but)
 
 
+def _unless_broadcast(equations: Iterable[Equation]) -> Iterator[Equation]:
+    """A size of 1 goes with any other."""
+    return (pair for pair in equations if 1 not in pair)
+
+
 @_equations(op.Elementwise)
 def _broadcast(n: Node) -> Iterable[Equation]:
-    return _with_result(n, filter(None, n.operands))
+    return _unless_broadcast(_with_result(n, filter(None, n.operands)))
 
 
 @_equations(op.Concatenation)
@@ -168,4 +193,5 @@ def _channels(n: Any) -> Iterator[Equation]:
 def _product(n: op.BatchMatMul) -> Iterator[Equation]:
     if n.type.shape is not None:
         yield shape_of(n.x)[-1 - n.adj_x], shape_of(n.y)[-2 + n.adj_y]
-        yield from _with_result(n, (n.x, n.y), but=(rank_of(n) - 2, rank_of(n) - 1))
+        matrix = rank_of(n) - 2, rank_of(n) - 1
+        yield from _unless_broadcast(_with_result(n, (n.x, n.y), but=matrix))

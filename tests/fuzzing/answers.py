@@ -30,6 +30,7 @@ class Witness:
         self.model, self.well_conditioned = model, well_conditioned
         self.feeds = [feed for feed in feeds if model.run(BUILTIN, feed).outputs is not None]
         nodes = [node for graph in model.module.graphs for node in graph.nodes]
+        self.rounded = _rounded_outputs(model.module.main)
         self.quantized = any(node.type.quantization for node in nodes)
 
     def faults(self, result, runtimes, resizes=True):
@@ -47,6 +48,8 @@ class Witness:
                     continue
                 elif fault := self.difference(new.outputs, runtime, feed, right):
                     yield "the same answers", f"{where}: {fault}"
+                elif runtime == BUILTIN and feed.name == DECLARED and self._moved_bits(old, new):
+                    yield "the same bits ahead of a rounding step", where
                 elif new.arena > old.arena:
                     yield "no larger arena", f"{old.arena} bytes became {new.arena}"
                 elif old.whole and not new.whole:
@@ -108,6 +111,10 @@ class Witness:
                 return f"output {index}: {wrong.sum()} of {wrong.size} values differ, as {example}"
         return None
 
+    def _moved_bits(self, old, new):
+        pairs = ((old.outputs[index], new.outputs[index]) for index in self.rounded)
+        return any(((a != b) & _finite(a)).any() for a, b in pairs)
+
     def _unearned_kinds(self, result):
         old, new = operator_kinds(self.model.module), operator_kinds(result.module)
         return sorted(new.keys() - old.keys()) if new.total() >= old.total() else []
@@ -121,7 +128,16 @@ class Witness:
         return [Runnable(_jittered(self.model.module, seed, False)) for seed in range(6)]
 
 
+def _rounded_outputs(graph):
+    """The positions of the outputs that a Floor reads too."""
+    read = {node.x for node in graph.nodes if isinstance(node, op.Floor)}
+    return [index for index, port in enumerate(graph.outputs) if port.x in read]
+
+
 def _finite(x):
+    """A Cast of NaN or infinity gives whatever the processor likes: most often an extreme."""
+    if x.dtype in (np.int32, np.int64):
+        return (x != np.iinfo(x.dtype).min) & (x != np.iinfo(x.dtype).max)
     return np.abs(x) < _FINITE if x.dtype == np.float32 else np.ones(x.shape, bool)
 
 

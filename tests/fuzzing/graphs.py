@@ -2,9 +2,9 @@
 
 import circleopt
 from circleopt import Graph, Module, Signature
-from circleopt.nodes import Input, Output
+from circleopt.nodes import Floor, Input, Output
 from circleopt.nodes.base import unattached
-from circleopt.shape_infer import infer_untyped
+from circleopt.shape_infer import infer_untyped, typed
 from circleopt.types import DType, Type
 from tests.fuzzing import moves_layers, moves_patterns  # noqa: F401 (enter all the moves)
 from tests.fuzzing.grower import SIZES, Grower
@@ -28,7 +28,16 @@ def random_module(random, most_steps=6):
         module.signatures.append(Signature("serving_default", graph, *names))
     if g.chance(0.5):
         _forget_axis_names(module)
+    if g.chance(0.1):
+        _round_last_output(graph)
     return reloaded(module)
+
+
+def _round_last_output(graph):
+    """With a Floor beside it, that output has to keep every bit."""
+    if (x := graph.outputs[-1].x).type.dtype is DType.FLOAT32:
+        floor = typed(Floor(x, name="floored"))
+        graph.set_interface(graph.inputs, [*graph.outputs, Output(floor, name="floored")])
 
 
 def _first_type(g):

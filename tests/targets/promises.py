@@ -25,9 +25,10 @@ def breach(subject, name):
 def _faults(subject, target):
     module = subject.module.copy()
     before, kinds = rejected(module, target), _kinds_of_fault(module, target)
-    left = circleopt.optimize(module, target=target).target.rejections
-    result = subject.saved(module)
-    yield from _faults_of_result(subject, result, legalized=bool(before), target=target)
+    summary = circleopt.optimize(module, target=target)
+    result, left = subject.saved(module), summary.target.rejections
+    resizes = target.resizes and not summary.new.fixed_sizes
+    yield from _faults_of_result(subject, result, bool(before), resizes, target=target)
     if len(on_disk := rejected(result.module, target)) != len(left):
         yield "a true summary", f"it lists {left}, but the file has {[*on_disk.values()]}"
     # A Reshape or Cast at the end of a lowered chain stays on the host in the chain's place.
@@ -68,12 +69,11 @@ def _regions(module):
     return [graph for graph in module.graphs if graph.protected]
 
 
-def _faults_of_result(subject, result, legalized=True, **options):
+def _faults_of_result(subject, result, legalized=True, resizes=False, **options):
     target, saved = options["target"], result.module
     yield from subject.faults_of_form(saved)
     device = None if "partition" in options else _DEVICES.get(target.name)
     runtimes = [each for each in subject.runtimes if each in (BUILTIN, XNNPACK, device)]
-    resizes = target.resizes and not saved.fixed_sizes and "partition" not in options
     for promise, detail in subject.faults_of_value(result, runtimes, resizes):
         concerns_it = device == XNNPACK or not detail.startswith(XNNPACK)
         if concerns_it and not (legalized and promise in _NOT_PROMISED):

@@ -16,7 +16,7 @@ from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.rewriting.passes import rewrite
-from circleopt.types import DType
+from circleopt.types import DType, dim
 
 _needs: Table[Callable[[Any, Section], Sequence[Section] | None]] = Table()
 """For a section of an operator's result, the sections of its leading operands that give it."""
@@ -57,7 +57,7 @@ def _share(section: Section) -> float:
     for axis in section.cut_axes:
         length, size = section.shape[axis], Section.whole(section.source).shape[axis]
         if isinstance(length, int):
-            share *= length / (size if isinstance(size, int) else 8 * length)
+            share *= length / (dim.declared(size) or 8 * length)
     return share
 
 
