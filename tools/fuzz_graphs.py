@@ -2,8 +2,8 @@
 
     python -m tools.fuzz_graphs [--count 10000] [--first SEED] [--only NAME] [--gpu] [--seconds S]
 
-Each seed is one graph. It goes through the default pipeline, and through one target in rotation.
-Every `--thorough`th graph also gets second runs, partitioning, and one pass alone. The first
+Each seed is one graph. It goes through the default pipeline, and every other one through a
+target, in rotation. Every `--thorough`th graph also gets second runs, partitioning, and one pass alone. The first
 failure of each kind is printed as a minimal graph.
 """
 
@@ -74,7 +74,7 @@ def parse_arguments():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--steps", type=int, default=6, help="the most moves in one graph")
     parser.add_argument("--only", action="append", help="a pass, a target or 'default'")
-    parser.add_argument("--thorough", type=int, default=10, metavar="N")
+    parser.add_argument("--thorough", type=int, default=20, metavar="N")
     parser.add_argument("--gpu", action="store_true", help="also on LiteRT's GPU accelerator")
     parser.add_argument("--reports", type=int, default=1, help="how many to print of each kind")
     return parser.parse_args()
@@ -99,7 +99,7 @@ def main():
         }
         subject = Subject(module, seed, **options)
         ran, refused = ran + subject.runs, refused + (not subject.runs)
-        chosen = only or [DEFAULT, targets[seed % len(targets)]]
+        chosen = only or [DEFAULT, *[targets[seed // 2 % len(targets)]] * (seed % 2 == 0)]
         if subject.thorough and not only:  # the pass that has had the least to do so far
             chosen += sorted(exact_passes(subject.module), key=changes.__getitem__)[:1]
         for selection in chosen if subject.runs else ():

@@ -10,7 +10,7 @@ from circleopt.analysis.constants import ints, values
 from circleopt.analysis.shapes import known_shape
 from circleopt.errors import ShapeError
 from circleopt.nodes import Node
-from circleopt.types import Dim, Shape, dim
+from circleopt.types import Dim, Shape, Type, dim
 
 
 class Span(NamedTuple):
@@ -85,6 +85,11 @@ def section_of(n: Node) -> Section | None:
             return None
     section = Section(source, tuple(spans))
     return section if section.is_constant() else None
+
+
+def freezes_shape(type: Type) -> bool:
+    """Whether a Slice of this type would stop a resize. LiteRT holds it to its declared shape."""
+    return type.is_resizable and type.as_declared().static_shape is not None
 
 
 def _has_known_sizes(n: op.Slice) -> bool:

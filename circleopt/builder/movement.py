@@ -8,7 +8,7 @@ from circleopt import nodes as op
 from circleopt.analysis.axes import identity, moves_data
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import has_one_scale
-from circleopt.analysis.slices import Section
+from circleopt.analysis.slices import Section, freezes_shape
 from circleopt.nodes import Const, Dequantize, Node, Reshape, Transpose, i32
 from circleopt.shape_infer import typed
 from circleopt.types import Dim, Type, dim
@@ -68,19 +68,23 @@ def transpose(x: Node, perm: Sequence[int]) -> Node:
 
 def sliced(section: Section, shape: Sequence[Dim] | None = None) -> Node | None:
     """The operators that give a section, under `shape` if that is not the section's own."""
-    x, spans = section
-    shape = section.shape if shape is None else shape
     if not section.is_constant():
         return None
-    if not section.cut_axes:
-        return reshape(x, shape)
+    part = copy_of(section) if section.cut_axes else section.source
+    return reshape(part, section.shape if shape is None else shape)
+
+
+def copy_of(section: Section) -> Node:
+    """A Slice where one will do, and otherwise a StridedSlice."""
+    x, spans = section
     type, begin = x.type.with_shape(section.shape), i32(span.start for span in spans)
-    if all(span.stride == 1 for span in spans) and len(spans) <= 4:  # onert's limit for Slice
+    plain = all(span.stride == 1 for span in spans) and len(spans) <= 4  # onert's limit for Slice
+    if plain and not freezes_shape(type):
         sizes = i32(size if isinstance(size, int) else -1 for size in section.shape)
-        return reshape(op.Slice(x, begin, sizes, type=type), shape)
+        return op.Slice(x, begin, sizes, type=type)
     # A stop just past the last element sliced is never out of range, but can be before the first.
     stops = [dim.sub(span.stop, span.stride - (1 if span.stride > 0 else -1)) for span in spans]
     ends = [stop if isinstance(stop, int) and stop >= 0 else None for stop in stops]
     end_mask = sum((end is None) << axis for axis, end in enumerate(ends))
     end, strides = i32(end or 0 for end in ends), i32(span.stride for span in spans)
-    return reshape(op.StridedSlice(x, begin, end, strides, end_mask=end_mask, type=type), shape)
+    return op.StridedSlice(x, begin, end, strides, end_mask=end_mask, type=type)

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from circleopt.analysis.footprint import growth
 from circleopt.analysis.quantization import reinterprets
+from circleopt.analysis.slices import freezes_shape
 from circleopt.errors import InternalError
-from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape, SplitV
+from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape, Slice, SplitV
 from circleopt.nodes.base import unattached
 from circleopt.rewriting.context import Context
 from circleopt.shape_infer import typed
@@ -55,6 +56,8 @@ def try_replace(
     if _skips_a_barrier(old, kept):
         return False
     gone, made = _dying_with(old, kept), [node for node in added if node.code]
+    if any(map(_stops_resizing, made)) and not any(map(_stops_resizing, gone)):
+        return False
     copies = sum(map(_operators_to_copy, old.results, replacements))
     firmware = context.target.firmware and not legalizing
     # Firmware would have to link a Reshape, which must then save something.
@@ -78,6 +81,10 @@ def try_replace(
     kinds = context.saving_kinds if len(made) < len(gone) else context.other_kinds
     kinds.update(node.code for node in made)
     return True
+
+
+def _stops_resizing(n: Node) -> bool:
+    return isinstance(n, Slice) and freezes_shape(n.type)
 
 
 def _dying_with(old: Node, kept: set[Node | None]) -> list[Node]:

@@ -117,7 +117,9 @@ class _Known:
             size, number = (a, b) if isinstance(b, int) else (b, a)
             if isinstance(size, Expr) and isinstance(number, int) and size.declared == number:
                 self.sizes[size] = number
-                # H + 2 = 10 fixes H. H / 2 = 4 rounds down, and leaves H two values.
+                # H + 2 = 10 fixes H. H / 2 = 4 rounds down, and A + B = 4 fixes neither.
+                if all(len(monomial) < 2 for monomial in size.terms) and dim.symbols(size)[1:]:
+                    continue
                 atoms = {atom for monomial in size.terms for atom in monomial}
                 rounded = {s for a in atoms if not isinstance(a, str) for s in dim.symbols(a[0])}
                 for name in (a for a in atoms - rounded if isinstance(a, str)):

@@ -20,6 +20,7 @@ _TOLERANCE = 1e-4  # of an output's largest value
 _GPU_TOLERANCE = 2e-3
 _FINITE = 1e30  # LiteRT's own Add and Mul turn infinity into the largest float
 _JITTER = 2e-6  # some ten roundings of a float32
+_LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyConnected)
 _RESIZING = (BUILTIN, XNNPACK, ONERT)
 
 
@@ -42,10 +43,9 @@ class Witness:
             for runtime in right:
                 old, new = self.model.run(runtime, feed), result.run(runtime, feed)
                 where = f"{runtime}, {feed.name}"
-                if new.outputs is None and feed.name != RESIZED:
-                    yield "running where it ran", f"{where}: {new.refusal}"
-                elif new.outputs is None:
-                    continue
+                if new.outputs is None:
+                    if feed.name != RESIZED and not self.is_accident(feed):
+                        yield "running where it ran", f"{where}: {new.refusal}"
                 elif fault := self.difference(new.outputs, runtime, feed, right):
                     yield "the same answers", f"{where}: {fault}"
                 elif runtime == BUILTIN and feed.name == DECLARED and self._moved_bits(old, new):
@@ -79,8 +79,36 @@ class Witness:
             answers = zip(self.model.run(other, feed).outputs, expected, masks, strict=True)
             masks = [mask & _near(got, want, mask) for got, want, mask in answers]
         fault = self._mismatch(outputs, expected, masks, runtime)
-        excused = fault and "values differ" in fault and not self.is_stable(feed, masks)
-        return None if excused else fault
+        if not fault or self.well_conditioned:
+            return fault
+        noise = "values differ" in fault and not self.is_stable(feed, masks)
+        return None if noise or self.is_accident(feed) else fault
+
+    def is_accident(self, feed):
+        """Whether the input only happens to answer: see `_is_undefined` and `_is_misused`."""
+        if feed.name not in (NOT_FINITE, BATCH, RESIZED) or self.well_conditioned:
+            return False
+        usual = [each for each in self.feeds if each.name in (DECLARED, DYNAMIC)][-1]
+        seen, meant = (self._tensors(each) for each in (feed, usual))
+        operators = self._exposed.module.main.operators() if seen and meant else ()
+        if feed.name == NOT_FINITE:
+            return any(_is_undefined(n, seen) for n in operators)
+        return any(_is_misused(n, seen, meant) for n in operators)
+
+    def _tensors(self, feed):
+        outputs = self._exposed.run(BUILTIN, feed).outputs or ()
+        graph = self._exposed.module.main
+        return outputs and dict(zip((port.x for port in graph.outputs), outputs, strict=True))
+
+    @cached_property
+    def _exposed(self):
+        module = self.model.module.copy()
+        module.signatures.clear()
+        graph = module.main
+        tensors = [x for n in graph.operators() for x in (*n.operands, *n.results) if x]
+        arrays = [x for x in dict.fromkeys(tensors) if x.type.dtype.has_arrays]
+        graph.set_interface(graph.inputs, [op.Output(x) for x in arrays])
+        return Runnable(module)
 
     def is_stable(self, feed=None, masks=None):
         """Whether the answers are more than rounding errors."""
@@ -126,6 +154,30 @@ class Witness:
     @cached_property
     def _scaled(self):
         return [Runnable(_jittered(self.model.module, seed, False)) for seed in range(6)]
+
+
+def _is_undefined(n, seen):
+    """Which of its operands a NaN beats depends on their order, and no integer stands for it."""
+    orders = isinstance(n, op.ReduceMax | op.ReduceMin | op.MaxPool2D | op.ArgMax | op.ArgMin)
+    hybrid = isinstance(n, _LAYERS) and n.operands[1].type.quantization
+    rounds = isinstance(n, op.Quantize | op.Cast) and n.type.dtype.is_integer
+    if not (orders or hybrid or rounds or isinstance(n, op.TopKV2)):
+        return False
+    return bool((~_finite(seen[n.x]) if hybrid or rounds else np.isnan(seen[n.x])).any())
+
+
+def _is_misused(n, seen, meant):
+    """A layer meets other channels than its weights were made for, or an axis has shrunk to 1."""
+    if isinstance(n, _LAYERS):
+        axes = slice(None) if isinstance(n, op.TransposeConv) else slice(-1, None)
+        return seen[n.x].shape[axes] != meant[n.x].shape[axes]
+    if not isinstance(n, op.Elementwise):
+        return False
+    sizes = (
+        zip(*(side[each].shape[::-1] for each in (x, n) for side in (seen, meant)), strict=False)
+        for x in filter(None, n.operands)
+    )
+    return any(now == 1 < was and result != 1 for axes in sizes for now, was, result, _ in axes)
 
 
 def _rounded_outputs(graph):

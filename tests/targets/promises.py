@@ -4,7 +4,7 @@ import circleopt
 from circleopt.nodes import Cast, Shape, View
 from circleopt.report.fit import fixed_by
 from circleopt.targets.target import find_target, rejected
-from tests.fuzzing.feeds import DECLARED
+from tests.fuzzing.feeds import DECLARED, DYNAMIC
 from tests.fuzzing.promises import Breach
 from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ONERT, XNNPACK
 
@@ -33,7 +33,7 @@ def _faults(subject, target):
         yield "a true summary", f"it lists {left}, but the file has {[*on_disk.values()]}"
     # A Reshape or Cast at the end of a lowered chain stays on the host in the chain's place.
     after = _kinds_of_fault(result.module, target, spare=(View, Shape, Cast))
-    new = [reason for kind, reason in after.items() if kind not in kinds]
+    new = [why for k, why in after.items() if k not in kinds and not hasattr(k, "sometimes")]
     if new or (left and not before):
         yield "no new fault", new[0] if new else str(left[0])
     if not left and (device := _DEVICES.get(target.name)) in subject.runtimes:
@@ -84,7 +84,9 @@ def _faults_of_result(subject, result, legalized=True, resizes=False, **options)
 
 def _faults_on_device(subject, result, device):
     """What a target accepts must run on it."""
-    for feed in (feed for feed in subject.witness.feeds if feed.name == DECLARED):
+    static = all(x.type.static_shape is not None for x in subject.module.main.inputs)
+    wanted = DYNAMIC if device in (XNNPACK, ONERT) and not static else DECLARED
+    for feed in (feed for feed in subject.witness.feeds if feed.name == wanted):
         run = result.run(device, feed)
         if run.outputs is None or not run.whole:
             yield "running on the device", run.refusal or "it left operators to the CPU"

@@ -92,7 +92,9 @@ def fuse_dilation(n: op.BatchToSpaceNd) -> Node | None:
     if x and any(map(any, margins)):
         x = op.Pad(x, i32([[0, 0], *margins, [0, 0]]))
     if len(block) == 2 and conv is n.x and conv.x is spread:
-        return conv.with_fields(x=x, dilation_h_factor=block[0], dilation_w_factor=block[1])
+        # XNNPACK has a better kernel for a single tap, but only if that is not dilated.
+        down, across = (1, 1) if shape_of(conv.filter)[1:3] == (1, 1) else block
+        return conv.with_fields(x=x, dilation_h_factor=down, dilation_w_factor=across)
     axis = _added_axis(spread.type.shape, conv.x.type.shape)
     if x is None or len(block) != 1 or not axis or not _is_flat(conv, axis, n.x.type.shape):
         return None

@@ -9,8 +9,10 @@ Any rewrite that makes a Reshape, or removes what lay beside one, can lead to su
 from __future__ import annotations
 
 from circleopt import nodes as op
+from circleopt.analysis.slices import Section
+from circleopt.builder.movement import copy_of
 from circleopt.graph import Graph
-from circleopt.nodes import Node, i32
+from circleopt.nodes import Node
 from circleopt.rewriting.passes import graph_pass
 from circleopt.shape_infer import typed
 
@@ -42,8 +44,8 @@ def _unguarded_value(view: Node) -> Node | None:
 
 
 def is_needed_copy(n: Node) -> bool:
-    """Whether `n` may be a Slice that `copy_shared_views` would put back."""
-    if not isinstance(n, op.Slice) or not _unguarded_value(n.x):
+    """Whether `n` may be a slice that `copy_shared_views` would put back."""
+    if not isinstance(n, op.Slice | op.StridedSlice) or not _unguarded_value(n.x):
         return False
     return any(isinstance(user, _OVERWRITING) for user, _ in n.uses)
 
@@ -67,8 +69,7 @@ def copy_shared_views(graph: Graph) -> bool:
         if max(turns[reader] for reader in readers) > turns[view.users[0]]:
             copied.append(view)
     for view in copied:
-        [(writer, index)], rank = view.uses, view.type.rank or 0
-        copy = typed(op.Slice(view, i32([0] * rank), i32([-1] * rank), type=view.type))
+        [(writer, index)], copy = view.uses, typed(copy_of(Section.whole(view)))
         graph.add(copy, position=writer.position, stem=view.name or "copy")
         graph.set_operand(writer, index, copy)
     return bool(copied)

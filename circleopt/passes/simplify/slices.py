@@ -9,7 +9,7 @@ from typing import Any
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints
 from circleopt.analysis.shapes import known_shape
-from circleopt.analysis.slices import Section, Span, section_of
+from circleopt.analysis.slices import Section, Span, freezes_shape, section_of
 from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Node, i32
 from circleopt.rewriting.context import Context
@@ -179,6 +179,8 @@ def prefer_slice(n: Node) -> Node | None:
         return None
     if section.shape != n.type.shape and not all(isinstance(x, op.Reshape) for x in n.users):
         return None  # dropping an axis would take an operator more
+    if isinstance(n, op.StridedSlice) and freezes_shape(n.type):
+        return None
     return sliced(section, n.type.shape)
 
 
