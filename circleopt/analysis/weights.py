@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.constants import float_constant
+from circleopt.analysis.constants import float_constant, stored_constant
 from circleopt.nodes import Const, Node
 
 _SAMPLE = 64
@@ -29,6 +29,19 @@ def follows_trained_layer(n: Node) -> bool:
             count = n.type.element_count
             reached += [x for x in node.operands if x and x.code and x.type.element_count == count]
     return False
+
+
+def may_sit_at_offset(n: Node) -> bool:
+    """Whether all values may lie close to one large number, as an input's raw readings can.
+
+    What a trained layer or a normalization gives is spread out around its mean.
+    """
+    for _ in range(_TRAINED_REACH):
+        sources = {x for x in n.operands if x and not stored_constant(x)}
+        if len(sources) != 1 or is_trained_layer(n) or isinstance(n, op.Rowwise | op.InstanceNorm):
+            break
+        n = sources.pop()
+    return isinstance(n, op.Input)
 
 
 def takes_differences(n: Node, weights: Const, output_axis: int) -> bool:

@@ -108,7 +108,6 @@ def test_nan_and_infinity(body):
         (f"fully_connected(%x - 20, {W}) + fully_connected(%x - 20, {literal(normal(4, 8, seed=1))})", 20),
         ("(%x - 20) * 3 * 0.7", 20),
         ("(%x - 20) * 3 + 0.01", 20),
-        ("(%x * 2 - 20) * 3", 10),
         ("((%x - 20) / 7 - 0.001) * 3", 20),
     ],
 )

@@ -9,8 +9,8 @@ import circleopt
 from circleopt.targets.target import find_target
 from tests.fuzzing.answers import Witness
 from tests.fuzzing.feeds import BATCH, DECLARED, RESIZED, Feed, feeds_for
-from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ON_CPU, ONERT, Runnable
-from tests.runtimes import needs_gpu
+from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ON_CPU, ONERT, XNNPACK, Runnable
+from tests.runtimes import agrees, needs_gpu
 from tests.support import cli, to_bytes
 
 FOLDER = Path(__file__).with_name("defaults")
@@ -71,9 +71,9 @@ def test_the_gpu_runs_what_its_target_accepts(name, device):
     module, feed = case(name, "tflite")
     result = optimized(module, target="litert-gpu")
     if device == BUILTIN or find_target("litert-gpu").accepts(result.module):
-        run, witness = result.run(device, feed), Witness(Runnable(module), [feed], True)
-        assert run.whole
-        assert witness.difference(run.outputs, device, feed) is None
+        assert (run := result.run(device, feed)).whole
+        # On one of these, LiteRT's own kernels overwrite a value that is still needed.
+        assert agrees(run.outputs, Runnable(module).run(XNNPACK, feed).outputs)
 
 
 def test_a_microcontroller_cannot_be_partitioned(tmp_path):

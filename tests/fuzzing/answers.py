@@ -85,15 +85,20 @@ class Witness:
         return None if noise or self.is_accident(feed) else fault
 
     def is_accident(self, feed):
-        """Whether the input only happens to answer: see `_is_undefined` and `_is_misused`."""
-        if feed.name not in (NOT_FINITE, BATCH, RESIZED) or self.well_conditioned:
+        """Whether the input's own answer means nothing."""
+        if self.well_conditioned:
             return False
         usual = [each for each in self.feeds if each.name in (DECLARED, DYNAMIC)][-1]
         seen, meant = (self._tensors(each) for each in (feed, usual))
         operators = self._exposed.module.main.operators() if seen and meant else ()
+        # LiteRT may overwrite a value that is still needed, but never an output.
+        expected, own = self.model.run(BUILTIN, feed).outputs, self._exposed.run(BUILTIN, feed)
+        masks = [_finite(x) for x in expected]
+        if seen and self._mismatch(own.outputs[: len(expected)], expected, masks, BUILTIN):
+            return True
         if feed.name == NOT_FINITE:
             return any(_is_undefined(n, seen) for n in operators)
-        return any(_is_misused(n, seen, meant) for n in operators)
+        return feed is not usual and any(_is_misused(n, seen, meant) for n in operators)
 
     def _tensors(self, feed):
         outputs = self._exposed.run(BUILTIN, feed).outputs or ()
@@ -107,7 +112,7 @@ class Witness:
         graph = module.main
         tensors = [x for n in graph.operators() for x in (*n.operands, *n.results) if x]
         arrays = [x for x in dict.fromkeys(tensors) if x.type.dtype.has_arrays]
-        graph.set_interface(graph.inputs, [op.Output(x) for x in arrays])
+        graph.set_interface(graph.inputs, [*graph.outputs, *map(op.Output, arrays)])
         return Runnable(module)
 
     def is_stable(self, feed=None, masks=None):

@@ -22,13 +22,14 @@ from circleopt.passes.fuse.affine import (
     values_of,
 )
 from circleopt.passes.fuse.commute_affine import COMMUTING, commuted, passes_activation
-from circleopt.passes.fuse.weights import LAYERS, can_copy, followed_by
+from circleopt.passes.fuse.weights import LAYERS, can_copy, followed_by, stays_normal
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import local_pass, rewrite
 from circleopt.rewriting.replace import try_replace
 from circleopt.types import DType, dim
 
 REACH = 10  # operators between an affine one and the weights that take it
+_SMALL_SCALE = 1e-3
 _NORMS = (op.InstanceNorm, op.RmsNorm)
 _PRODUCERS = (*LAYERS, *COMMUTING, *AFFINE, *_NORMS, op.BatchMatMul, op.Concatenation)
 
@@ -121,6 +122,8 @@ def _averages(n: op.Sum, f: Affine) -> bool:
 def _applied(n: Const, f: Affine) -> Node | None:
     may_overflow = np.abs(f.scale).max() > 1 or not f.scale.all()  # zero times an infinity
     if not can_copy(n) or (may_overflow and not _stays_finite(n, f)):
+        return None
+    if np.abs(f.scale).min() < _SMALL_SCALE and not stays_normal(n, f.scale):
         return None
     scale, shift = f.scale.astype(np.float32), f.shift.astype(np.float32)
     return Const.computed(n.type, lambda: n.array * scale + shift, n.name)

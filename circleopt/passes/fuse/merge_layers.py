@@ -12,6 +12,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.activations import activation_of
 from circleopt.analysis.shapes import shape_of
+from circleopt.analysis.weights import is_trained_layer, may_sit_at_offset
 from circleopt.nodes import Act, Const, Node, i32
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import f32, read_once
@@ -20,8 +21,10 @@ from circleopt.passes.fuse.weights import (
     bias_of,
     cancels_exactly,
     float_weights,
+    hides_offset,
     is_grouped,
     keeps_digits,
+    stays_normal,
     weights_of,
     with_weights,
 )
@@ -124,6 +127,11 @@ def merge_stacked_layers(n: op.Conv2D | op.FullyConnected) -> Node | None:
     ):
         return None
     if not keeps_digits(np.abs(rows) @ np.abs(before) / limit, np.abs(mixed(before) + after) + 1):
+        return None
+    offset = not is_trained_layer(first) and may_sit_at_offset(first.x)
+    if offset and not hides_offset(np.abs(rows) @ np.abs(before), after):
+        return None
+    if not stays_normal(inner, np.abs(rows).max(keepdims=True)):
         return None
     weights = Const.computed(inner.type.with_shape(shape), lambda: mixed(inner.array), outer.name)
     return with_activation_of(n, with_weights(first, weights, bias=f32(mixed(before) + after)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import activation_of, is_positive
+from circleopt.analysis.activations import activation_of, is_positive, range_of
 from circleopt.analysis.shapes import broadcasts_to
 from circleopt.nodes import Node
 from circleopt.passes.fuse.activations import with_activation_of
@@ -58,7 +58,7 @@ def replace_power_with_mul(
             return op.Mul(op.Mul(x, x), x)
         case 0.5:
             return op.Sqrt(x)
-        case -0.5:
+        case -0.5 if range_of(x)[0] >= 0:  # of minus infinity it is 0, where a Sqrt gives NaN
             return op.Rsqrt(x) if is_positive(x) else op.Div(f32(1), op.Sqrt(x))
         case -1:
             return op.Div(f32(1), x)

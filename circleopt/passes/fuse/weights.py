@@ -9,7 +9,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.constants import float_constant, stored_constant
-from circleopt.analysis.weights import takes_differences
+from circleopt.analysis.weights import may_sit_at_offset, takes_differences
 from circleopt.analysis.windows import group_count
 from circleopt.nodes import Const, Node, Padding
 from circleopt.nodes.leaves import DEFERRED_FROM_BYTES
@@ -25,6 +25,7 @@ _COPY_BUDGET = 1 << 16  # what the copies of one shared constant may take togeth
 _LARGEST_INPUT_SHIFT = 4  # a larger one removes a mean, which the sums would have to cancel
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 _MOST_CANCELLATION = 32
+_MOST_OFFSET = 400  # times the rounding error of a float32 stays well within the tolerance
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -85,6 +86,14 @@ def keeps_digits(terms: Array, total: Array) -> bool:
     return bool(terms.max() <= _MOST_CANCELLATION * np.abs(total).max())
 
 
+def hides_offset(terms: Array, bias: Array) -> bool:
+    """Whether a bias dwarfs the error of folding an offset in, where the operand sits at that.
+
+    The sums then cancel `terms`, and the bias is all that is left of the result.
+    """
+    return bool(terms.max() <= _MOST_OFFSET * np.abs(bias).max())
+
+
 def scaled_weights(n: Layer, factor: Array) -> Node | None:
     """The weights times a `factor` of their rank, in as few bytes, if that loses nothing."""
     weights = weights_of(n)
@@ -98,7 +107,7 @@ def scaled_weights(n: Layer, factor: Array) -> Node | None:
     if stored.type.dtype is DType.FLOAT32 or (
         stored.type.dtype is DType.FLOAT16 and _halves_stay_exact(stored, factor)
     ):
-        if stored.type.dtype is DType.FLOAT32 and not _stays_normal(stored, factor):
+        if stored.type.dtype is DType.FLOAT32 and not stays_normal(stored, factor):
             return None
         result = Const.computed(stored.type, lambda: _flushed(stored.array * factor), stored.name)
     elif (scales := _scaled_quantization(stored.type.quantization, factor)) is not None:
@@ -106,7 +115,7 @@ def scaled_weights(n: Layer, factor: Array) -> Node | None:
     return result if result is None or stored is weights else weights.with_fields(x=result)
 
 
-def _stays_normal(stored: Const, factor: Array) -> bool:
+def stays_normal(stored: Const, factor: Array) -> bool:
     """Whether the weights that matter stay far from overflow and from the subnormal floats."""
     sizes = np.abs(factor[factor != 0])
     if not sizes.size or (stored.data.size >= DEFERRED_FROM_BYTES and sizes.min() > 1e-6):
@@ -195,6 +204,10 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
         release_mapped_pages()
         if not np.abs(added).max() <= LARGEST_SHIFT:
             return None
+        if may_sit_at_offset(x):
+            terms = np.einsum(np.abs(stored.array), axes, np.abs(shift), axes, [output_axis(n)])
+            if not hides_offset(terms, before):
+                return None
         bias = f32(before + added)
     if f.scales:
         weights = scaled_weights(n, np.array(spread.scale, ndmin=len(shape)))
