@@ -18,11 +18,11 @@ from itertools import count
 from random import Random
 
 import circleopt
-from circleopt.targets.target import BUILT_IN
+from circleopt.targets.target import BUILT_IN, rejections
 from tests.fuzzing.feeds import DECLARED
 from tests.fuzzing.graphs import random_module
 from tests.fuzzing.promises import DEFAULT, Subject, exact_passes, optimize
-from tests.fuzzing.runs import BUILTIN, GPU, ON_CPU
+from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ON_CPU, ONERT
 from tests.fuzzing.shrinking import shrunk
 from tests.targets.promises import breach
 
@@ -58,6 +58,15 @@ def kind_of(found):
     return found.selection, found.promise, re.sub(r'\[.*\]|".*"|\d+', "", gist)[:110]
 
 
+def luck_of_input(subject, found):
+    """Why the runtime is not to be trusted with the input, though it got these numbers right."""
+    for runtime, name in {MICRO: "tflite-micro", ONERT: "onert", GPU: "litert-gpu"}.items():
+        if found.detail.startswith(runtime):
+            problems = rejections(subject.module, name)
+            return problems and f"{name}, {problems[0].op}: {problems[0].reasons[0]}"
+    return None
+
+
 def coverage(subject):
     """The runs of the input that a result was held to."""
     witness = subject.witness
@@ -72,7 +81,7 @@ def parse_arguments():
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--seed", type=int, action="append", help="only this graph")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
-    parser.add_argument("--steps", type=int, default=6, help="the most moves in one graph")
+    parser.add_argument("--steps", type=int, default=4, help="the most moves in one graph")
     parser.add_argument("--only", action="append", help="a pass, a target or 'default'")
     parser.add_argument("--thorough", type=int, default=20, metavar="N")
     parser.add_argument("--gpu", action="store_true", help="also on LiteRT's GPU accelerator")
@@ -84,9 +93,10 @@ def main():
     arguments = parse_arguments()
     only = [DEFAULT if name == "default" else name for name in arguments.only or ()]
     warnings.simplefilter("ignore", circleopt.CircleOptWarning)
-    gc.freeze()
+    gc.set_threshold(100_000)
     end, targets = time.monotonic() + arguments.seconds, list(BUILT_IN)
-    ran, refused, changes, covered, failures = 0, 0, Counter(), Counter(), {}
+    ran = refused = 0
+    changes, covered, lucky, failures = Counter(), Counter(), Counter(), {}
     for seed in arguments.seed or count(arguments.first):
         if ran == arguments.count or time.monotonic() > end:
             break
@@ -107,7 +117,10 @@ def main():
             found = first_breach(subject, selection) and first_breach(
                 Subject(module, seed, isolated=True, **options), selection
             )
-            if found:
+            if found and (reason := luck_of_input(subject, found)):
+                lucky[reason] += 1
+                print(f"// seed {seed}, by luck of {reason}: {found}", flush=True)
+            elif found:
                 seeds = failures.setdefault(kind_of(found), [])
                 seeds.append(seed)
                 if len(seeds) <= arguments.reports:
@@ -120,6 +133,8 @@ def main():
     print(f"\n{ran} graphs, and {refused} that LiteRT refused; the next seed is {seed}")
     print(f"changed by the pipeline: {changes.pop(DEFAULT, 0)}; by one pass: {changes.total()}")
     print(*(f"  {n} compared on {where}" for where, n in covered.most_common()), sep="\n")
+    print(f"worse on a runtime whose description rejects the input: {lucky.total()}")
+    print(*(f"  {n} x {reason}" for reason, n in lucky.most_common()), sep="\n")
     print(f"failures: {sum(map(len, failures.values()))}")
     for kind, seeds in sorted(failures.items(), key=lambda item: -len(item[1])):
         print(f"  {len(seeds)} x {': '.join(filter(None, kind))} (seeds {seeds[:6]})")

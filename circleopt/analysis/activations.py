@@ -81,6 +81,31 @@ def is_positive(n: Node) -> bool:
     return range_of(n)[0] >= float(np.finfo(np.float32).tiny)
 
 
+def may_be_raw_nan(n: Node, reach: int = 4) -> bool:
+    """Whether `n` may hold a NaN that a model means to clean: an input's, or one of a Log or Div.
+
+    A NaN in what a layer gives is no such case. It has spoiled all the channels already.
+    """
+    match n:
+        case _ if not n.type.dtype.is_float:
+            return False
+        case op.Input():
+            return True
+        case op.Log(x) | op.Rsqrt(x) | op.Div(_, x) if not _is_safe_divisor(x):
+            return True
+        case op.Sqrt(x) | op.Pow(x, _) if range_of(x)[0] < 0:
+            return True
+        case op.Selects():
+            return may_be_raw_nan(n.x, reach)
+        case op.Elementwise() if reach > 0:
+            return any(x and may_be_raw_nan(x, reach - 1) for x in n.operands)
+    return False
+
+
+def _is_safe_divisor(n: Node) -> bool:
+    return isinstance(n, op.Const) or is_positive(n.x if isinstance(n, op.Sqrt) else n)
+
+
 def _starts_at_zero(n: Node) -> bool:
     quantization = n.type.quantization
     if not quantization or not n.type.dtype.is_integer or not quantization.per_tensor:

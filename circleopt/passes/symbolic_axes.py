@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from circleopt.graph import Graph
+from circleopt.passes.legalize.outputs import aliased_outputs, separate_outputs
 from circleopt.shape_infer import infer_untyped
 from circleopt.shape_infer.resizing import make_resizable
 from circleopt.types import Dim, dim
@@ -22,9 +23,13 @@ _PREFIX = "?"  # no name of a user's can start so
 def resizable_axes(graph: Graph, inputs: bool) -> Iterator[None]:
     """See `make_resizable`. Afterwards the graph has the declared sizes again."""
     declared = {node: node.type for node in graph.nodes}
+    aliased = set(aliased_outputs(graph))
     try:
         make_resizable(graph, inputs)
         yield
+        # Saving would copy these with a Reshape to the declared sizes.
+        if any(port.x.type.is_resizable for port in set(aliased_outputs(graph)) - aliased):
+            separate_outputs(graph)
     finally:
         for node in graph.nodes:
             if node.type.static_shape is None:

@@ -15,7 +15,7 @@ from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape,
 from circleopt.nodes.base import unattached
 from circleopt.rewriting.context import Context
 from circleopt.shape_infer import typed
-from circleopt.types import DType, dim
+from circleopt.types import DType
 
 _PATTERN_REACH = 64  # nodes; no pattern looks further above its root
 
@@ -59,9 +59,9 @@ def try_replace(
     if any(map(_stops_resizing, made)) and not any(map(_stops_resizing, gone)):
         return False
     copies = sum(map(_operators_to_copy, old.results, replacements))
-    firmware = context.target.firmware and not legalizing
-    # Firmware would have to link a Reshape, which must then save something.
-    if copies and (isinstance(old, Reshape) or (firmware and copies >= len(gone))):
+    # One Reshape is faster than the operator that it stands for, but firmware has to link it.
+    wasted = copies >= len(gone) and (copies > 1 or context.target.firmware) and not legalizing
+    if copies and (wasted or isinstance(old, Reshape)):
         return False
     if legalizing:
         accepted = all(context.runs(node, graph) for node in added)
@@ -138,7 +138,7 @@ def _operators_to_copy(result: Node, replacement: Node) -> int:
         return 0
     taken = {user.name for user in replacement.users if isinstance(user, Output)} - {""}
     taken |= {replacement.name} if replacement in replacement.graph.inputs else set()
-    dynamic = sum(dim.declared(size) is None for size in replacement.type.shape or ())
+    dynamic = sum(not isinstance(size, int) for size in replacement.type.shape or ())
     return 1 + (dynamic > 1) if taken - names else 0
 
 

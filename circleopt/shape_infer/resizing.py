@@ -166,8 +166,11 @@ def _concatenation(n: op.Concatenation) -> Iterable[Equation]:
 
 @_equations(op.Reshape)
 def _reshape(n: op.Reshape) -> Iterator[Equation]:
-    if n.type.static_shape is not None:  # the product is fixed, and so is each size in it
-        yield from ((size, dim.declared(size)) for size in shape_of(n.x))
+    """If the product is fixed, so is each size in it."""
+    view: Node = n
+    while n.type.static_shape is not None and isinstance(view, op.View):
+        view = view.x
+        yield from ((size, dim.declared(size)) for size in shape_of(view))
 
 
 @_equations(op.Squeeze, op.Unpack, op.SplitV)

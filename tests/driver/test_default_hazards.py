@@ -105,7 +105,10 @@ def test_nan_and_infinity(body):
         (f"fully_connected(abs(%x) - 3, {W})", 3),
         (f"fully_connected(fully_connected(%x, {literal(np.eye(8))}, f32[8] {{-20}}), {W})", 20),
         (f"mean(fully_connected(%x - 1000, {W}), [0])", 1000),
-        (f"fully_connected(%x - 20, {W}) + fully_connected(%x - 20, {literal(normal(4, 8, seed=1))})", 20),
+        (
+            f"fully_connected(%x - 20, {W}) + fully_connected(%x - 20, {literal(normal(4, 8, seed=1))})",
+            20,
+        ),
         ("(%x - 20) * 3 * 0.7", 20),
         ("(%x - 20) * 3 + 0.01", 20),
         ("((%x - 20) / 7 - 0.001) * 3", 20),
@@ -169,7 +172,12 @@ def @other(%v: f32[1, 8]) {{ {other} }}
         (on_x("transpose(%x * f32[1, 1, 4] {1, 2, 3, 4}, [0, 2, 1])", [1, 1, 4]), [1, 2, 4]),
         (on_x("sum(batch_mat_mul(%x, f32[1, 4, 2] {3}), [0])", [1, 3, 4]), [2, 3, 4]),
         (on_x("sign(gather(%x, [1, 2], axis=1))", [1, 4]), [3, 4]),
-        (on_x("sign(strided_slice(%x, [0, 1], [0, 3], [1, 1], begin_mask=1, end_mask=1))", [1, 4]), [3, 4]),
+        (
+            on_x(
+                "sign(strided_slice(%x, [0, 1], [0, 3], [1, 1], begin_mask=1, end_mask=1))", [1, 4]
+            ),
+            [3, 4],
+        ),
         (on_x("strided_slice(%x, [0, 0], [1, 4], [1, 1]) + 1", [1, 4]), [3, 4]),
         (on_x("reverse_v2(%x, [0]) + 1", [1, 4]), [3, 4]),
         (on_x("softmax(expand_dims(squeeze(%x), 0)) + 1", [1, 4, 3]), [3, 4, 3]),
@@ -177,15 +185,43 @@ def @other(%v: f32[1, 8]) {{ {other} }}
         (on_x("sum(%x, [1]) / 4", [1, 4]), [1, 6]),
         (on_x("%x + zeros_like(%x)", [1, 4]), [1, 6]),
         (on_x("%x / cast(gather(shape(%x, out_type=i32), 1), type=f32)", [1, 4]), [1, 6]),
-        (on_x("%a, %b = split_v(%x, [2, -1], 1, num_splits=2)\nreturn sign(%a), -%b", [1, 4]), [1, 6]),
+        (
+            on_x("%a, %b = split_v(%x, [2, -1], 1, num_splits=2)\nreturn sign(%a), -%b", [1, 4]),
+            [1, 6],
+        ),
         (on_x("resize_bilinear(%x, [4, 4]) + 1", [1, 4, 4, 2]), [1, 6, 6, 2]),
-        (on_x("average_pool2d(%x, padding=VALID, stride_h=4, stride_w=4, filter_height=4, filter_width=4)", [1, 4, 4, 2]), [1, 8, 8, 2]),
-        (on_x(f"conv2d(resize_nearest_neighbor(%x, [32, 32]), {FILTER}, f32[2] {{1}}, padding=SAME)", [1, 16, 16, 2]), [2, 16, 16, 2]),
-        (on_x("%v = %x + 1\nif (reduce_max(%x, [0, 1]) > 0) { " + CENTRED + " } else { -%v }", [1, 8]), [3, 8]),
+        (
+            on_x(
+                "average_pool2d(%x, padding=VALID, stride_h=4, stride_w=4, filter_height=4, filter_width=4)",
+                [1, 4, 4, 2],
+            ),
+            [1, 8, 8, 2],
+        ),
+        (
+            on_x(
+                f"conv2d(resize_nearest_neighbor(%x, [32, 32]), {FILTER}, f32[2] {{1}}, padding=SAME)",
+                [1, 16, 16, 2],
+            ),
+            [2, 16, 16, 2],
+        ),
+        (
+            on_x(
+                "%v = %x + 1\nif (reduce_max(%x, [0, 1]) > 0) { " + CENTRED + " } else { -%v }",
+                [1, 8],
+            ),
+            [3, 8],
+        ),
         (on_x("sum(if (reduce_max(%x, [0, 1]) > 0) { %x + 1 } else { -%x }, [0])", [1, 8]), [3, 8]),
         (LOOP.format(start="%x", step=CENTRED, end="sum(%y, [0])"), [3, 8]),
         (SIGNED.format(main="sum(@other(%x), [0])", other=CENTRED), [3, 8]),
-        (on_x('%s = var_handle(shared_name="s")\nassign_variable(%s, %x)\n%v: f32[1, 8] = read_variable(%s)\n' + CENTRED, [1, 8]), [3, 8]),
+        (
+            on_x(
+                '%s = var_handle(shared_name="s")\nassign_variable(%s, %x)\n%v: f32[1, 8] = read_variable(%s)\n'
+                + CENTRED,
+                [1, 8],
+            ),
+            [3, 8],
+        ),
         ("def @main(%x: f32[1, 0]) { concatenation(%x, f32[1, 2] {1, 2}, axis=1) + 1 }", [1, 3]),
     ],
 )

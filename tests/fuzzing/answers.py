@@ -44,18 +44,18 @@ class Witness:
                 old, new = self.model.run(runtime, feed), result.run(runtime, feed)
                 where = f"{runtime}, {feed.name}"
                 if new.outputs is None:
-                    if feed.name != RESIZED and not self.is_accident(feed):
+                    if feed.name != RESIZED and not self.is_accident(feed, runtime):
                         yield "running where it ran", f"{where}: {new.refusal}"
                 elif fault := self.difference(new.outputs, runtime, feed, right):
                     yield "the same answers", f"{where}: {fault}"
                 elif runtime == BUILTIN and feed.name == DECLARED and self._moved_bits(old, new):
                     yield "the same bits ahead of a rounding step", where
                 elif new.arena > old.arena:
-                    yield "no larger arena", f"{old.arena} bytes became {new.arena}"
+                    yield "no larger arena", f"{runtime}: {old.arena} bytes became {new.arena}"
                 elif old.whole and not new.whole:
                     yield "staying on the accelerator", where
                 elif runtime == MICRO and (kinds := self._unearned_kinds(result)):
-                    yield "no new kind of operator for nothing", ", ".join(kinds)
+                    yield "no new kind of operator for nothing", f"{runtime}: {kinds}"
 
     def is_right(self, runtime, feed):
         """Whether the input runs there. On NaN, runtimes may differ and still be right."""
@@ -82,9 +82,9 @@ class Witness:
         if not fault or self.well_conditioned:
             return fault
         noise = "values differ" in fault and not self.is_stable(feed, masks)
-        return None if noise or self.is_accident(feed) else fault
+        return None if noise or self.is_accident(feed, runtime) else fault
 
-    def is_accident(self, feed):
+    def is_accident(self, feed, runtime):
         """Whether the input's own answer means nothing."""
         if self.well_conditioned:
             return False
@@ -97,7 +97,7 @@ class Witness:
         if seen and self._mismatch(own.outputs[: len(expected)], expected, masks, BUILTIN):
             return True
         if feed.name == NOT_FINITE:
-            return any(_is_undefined(n, seen) for n in operators)
+            return any(_is_undefined(n, seen, runtime) for n in operators)
         return feed is not usual and any(_is_misused(n, seen, meant) for n in operators)
 
     def _tensors(self, feed):
@@ -131,7 +131,9 @@ class Witness:
             return f"{len(actual)} outputs, not {len(expected)}"
         for index, (got, want, mask) in enumerate(zip(actual, expected, masks, strict=True)):
             exact = runtime in (BUILTIN, XNNPACK)  # the others' bindings lose ranks and booleans
-            if got.size != want.size or (exact and (got.shape, got.dtype) != (want.shape, want.dtype)):
+            if got.size != want.size or (
+                exact and (got.shape, got.dtype) != (want.shape, want.dtype)
+            ):
                 return f"output {index} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
             got = got.reshape(want.shape)
             if self.quantized and runtime != BUILTIN:  # each rounds in its own way
@@ -161,11 +163,16 @@ class Witness:
         return [Runnable(_jittered(self.model.module, seed, False)) for seed in range(6)]
 
 
-def _is_undefined(n, seen):
-    """Which of its operands a NaN beats depends on their order, and no integer stands for it."""
+def _is_undefined(n, seen, runtime):
+    """Which of its operands a NaN beats depends on their order, and no integer stands for it.
+
+    XNNPACK's depthwise kernels spread it through spare taps, whose weights are zero.
+    """
     orders = isinstance(n, op.ReduceMax | op.ReduceMin | op.MaxPool2D | op.ArgMax | op.ArgMin)
     hybrid = isinstance(n, _LAYERS) and n.operands[1].type.quantization
     rounds = isinstance(n, op.Quantize | op.Cast) and n.type.dtype.is_integer
+    if isinstance(n, op.DepthwiseConv2D) and runtime == XNNPACK:
+        return not _finite(seen[n.x]).all()
     if not (orders or hybrid or rounds or isinstance(n, op.TopKV2)):
         return False
     return bool((~_finite(seen[n.x]) if hybrid or rounds else np.isnan(seen[n.x])).any())

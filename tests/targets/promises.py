@@ -88,6 +88,8 @@ def _faults_on_device(subject, result, device):
     wanted = DYNAMIC if device in (XNNPACK, ONERT) and not static else DECLARED
     for feed in (feed for feed in subject.witness.feeds if feed.name == wanted):
         run = result.run(device, feed)
+        if "Cannot convert string to NNFW_TYPE" in run.refusal:
+            continue  # onert's Python binding, not onert
         if run.outputs is None or not run.whole:
             yield "running on the device", run.refusal or "it left operators to the CPU"
         elif fault := subject.witness.difference(run.outputs, device, feed):

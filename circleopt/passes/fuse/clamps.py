@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import ANY, CLAMP_RANGES, RANGES, Range, overlap
+from circleopt.analysis.activations import ANY, CLAMP_RANGES, RANGES, Range, may_be_raw_nan, overlap
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.fuse.activations import clamped
 from circleopt.passes.fuse.affine import Affine, f32, read_once
@@ -16,8 +16,6 @@ from circleopt.passes.fuse.formulas import beside_number, both_ways, is_bare
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import Replacement, rewrite
 from circleopt.types import DType
-
-_NAN_SOURCES = (op.Input, op.Log, op.Div, op.Sqrt, op.Rsqrt, op.Pow)
 
 
 def _bound(n: op.Maximum | op.Minimum) -> tuple[Node, float] | None:
@@ -58,13 +56,8 @@ def stacked_clamps(n: Node) -> tuple[Node, Range]:
 
 
 def _may_stop_nan(n: Node, x: Node) -> bool:
-    """LiteRT's own Maximum and Minimum give their second operand for a NaN, and a ReLU gives NaN.
-
-    That is how raw data and the results of Log or Div get cleaned, but not a layer's results.
-    """
-    while isinstance(x, op.Selects):
-        x = x.x
-    if not x.type.dtype.is_float or not isinstance(x, _NAN_SOURCES):
+    """LiteRT's own Maximum and Minimum give their second operand for a NaN; a ReLU gives NaN."""
+    if not may_be_raw_nan(x):
         return False
     while n is not x and isinstance(n, op.Unary | op.Binary):
         if isinstance(n, op.Maximum | op.Minimum) and isinstance(n.y, Const):

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import activation_of
+from circleopt.analysis.activations import activation_of, may_be_raw_nan
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import compact, f32, read_once, values_of
 from circleopt.passes.fuse.formulas import both_ways, number
+from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
@@ -25,6 +26,13 @@ class _TwoSlopes(NamedTuple):
     x: Node
     below: Array
     above: Array
+    exact: bool = True
+    """Whether one multiplication by a slope gives the same bits."""
+    stops_nan: bool = False
+
+    @property
+    def rounds(self) -> bool:
+        return not all(np.isin(slope, (-1, 0, 1)).all() for slope in (self.below, self.above))
 
 
 def _two_slopes(n: Node, reach: int = _REACH) -> _TwoSlopes | None:
@@ -36,7 +44,7 @@ def _two_slopes(n: Node, reach: int = _REACH) -> _TwoSlopes | None:
     if found is None or activation_of(n) not in (Act.NONE, Act.RELU):
         return None
     if isinstance(n, op.Relu) or activation_of(n) is Act.RELU:
-        return _TwoSlopes(found.x, np.minimum(found.below, 0), np.maximum(found.above, 0))
+        return found._replace(below=np.minimum(found.below, 0), above=np.maximum(found.above, 0))
     return found
 
 
@@ -45,21 +53,29 @@ def _before_activation(n: Node, operand: Callable[[Node], _TwoSlopes]) -> _TwoSl
         case op.Relu():
             return operand(n.x)
         case op.Neg() | op.Abs():
-            x, below, above = operand(n.x)
-            slopes = (-below, -above) if isinstance(n, op.Neg) else (-abs(below), abs(above))
-            return _TwoSlopes(x, *slopes)
+            f = operand(n.x)
+            if isinstance(n, op.Neg):
+                return f._replace(below=-f.below, above=-f.above)
+            return f._replace(below=-abs(f.below), above=abs(f.above))
         case op.Mul():
             for y, constant in both_ways(n):
                 if (values := values_of(constant)) is not None and values.ndim <= 3:
-                    x, below, above = operand(y)
-                    return _TwoSlopes(x, below * values, above * values)
+                    f = operand(y)
+                    exact = f.exact and not f.rounds
+                    return f._replace(below=f.below * values, above=f.above * values, exact=exact)
             return None
         case op.Select() | op.SelectV2():
             return _selected(n, operand)
         case op.Add() | op.Sub() | op.Maximum() | op.Minimum():
             if sides := _sides(n, operand):
                 (a, b), (left, right) = sides, _COMBINED[type(n)]
-                return _TwoSlopes(a.x, left(a.below, b.below), right(a.above, b.above))
+                picks = isinstance(n, op.Maximum | op.Minimum)
+                adds = (a.below * b.below).any() or (a.above * b.above).any()
+                exact = a.exact and b.exact and (picks or not (adds and (a.rounds or b.rounds)))
+                # LiteRT's own Maximum and Minimum give their second operand for a NaN.
+                stops = number(n.y) == 0 or b.stops_nan if picks else a.stops_nan and b.stops_nan
+                below, above = left(a.below, b.below), right(a.above, b.above)
+                return _TwoSlopes(a.x, below, above, exact, stops)
     return None
 
 
@@ -96,10 +112,11 @@ def _selected(
     # A NaN fails the comparison, so a zero in the last place stops it. A Relu would not.
     if not sides or sides[0].x is not x or number(n.y) == 0:
         return None
-    return _TwoSlopes(x, sides[0].below, sides[1].above)
+    exact = all(side.exact for side in sides)
+    return _TwoSlopes(x, sides[0].below, sides[1].above, exact, any(s.stops_nan for s in sides))
 
 
-def _negative_slope(n: Node) -> tuple[Node, Array] | None:
+def _negative_slope(n: Node, context: Context) -> tuple[Node, Array] | None:
     """x, and the slope below zero, if `n` is x above zero."""
     if isinstance(n, op.Binary) and not any(
         isinstance(y, _PARTS) and read_once(y) for y in n.operands
@@ -107,6 +124,10 @@ def _negative_slope(n: Node) -> tuple[Node, Array] | None:
         return None
     found = _two_slopes(n)
     if found is None or found.x.type != n.type or not np.allclose(found.above, 1, 0, 1e-7):
+        return None
+    if found.stops_nan and may_be_raw_nan(found.x):
+        return None
+    if not found.exact and context.rounding.feeds_rounding(n):
         return None
     slope = compact(found.below)
     return (found.x, slope) if np.isfinite(slope).all() and (slope != 1).any() else None
@@ -117,18 +138,18 @@ _PARTS = (op.Mul, op.Relu, op.Maximum, op.Minimum)
 
 
 @rewrite(*_ROOTS)
-def fuse_prelu(n: Node) -> Node | None:
+def fuse_prelu(n: Node, context: Context) -> Node | None:
     """Turn arithmetic that scales only the negative values into a PRelu."""
-    if not n.type.rank or (found := _negative_slope(n)) is None:
+    if not n.type.rank or (found := _negative_slope(n, context)) is None:
         return None
     x, slope = found
     return op.PRelu(x, f32(slope if slope.ndim else slope[None]))
 
 
 @rewrite(*_ROOTS)
-def fuse_leaky_relu(n: Node) -> Node | None:
+def fuse_leaky_relu(n: Node, context: Context) -> Node | None:
     """Turn arithmetic that scales the negative values by one number into a LeakyRelu."""
-    if (found := _negative_slope(n)) is None or found[1].ndim:
+    if (found := _negative_slope(n, context)) is None or found[1].ndim:
         return None
     x, slope = found
     return op.LeakyRelu(x, alpha=float(slope)) if slope else op.Relu(x)
