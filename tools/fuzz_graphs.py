@@ -3,8 +3,8 @@
     python -m tools.fuzz_graphs [--count 10000] [--first SEED] [--only NAME] [--gpu] [--seconds S]
 
 Each seed is one graph. It goes through the default pipeline, and every other one through a
-target, in rotation. Every `--thorough`th graph also gets second runs, partitioning, and one pass alone. The first
-failure of each kind is printed as a minimal graph.
+target, in rotation. Every `--thorough`th graph also gets second runs, partitioning, and one pass
+alone. The first failure of each kind is printed as a minimal graph.
 """
 
 import argparse

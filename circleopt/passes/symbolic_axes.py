@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from circleopt.graph import Graph
+from circleopt.nodes import Output
 from circleopt.passes.legalize.outputs import aliased_outputs, separate_outputs
 from circleopt.shape_infer import infer_untyped
 from circleopt.shape_infer.resizing import make_resizable
@@ -62,11 +63,11 @@ def _forget(graph: Graph, stand_ins: dict[str, int]) -> None:
     def public(size: Dim) -> Dim:
         return None if stand_ins.keys() & dim.symbols(size) else size
 
-    for node in graph.nodes:
-        shape = node.type.shape
-        if shape and "stored_shape" not in node.extras:
+    for node in (*graph.outputs, *(n for n in graph.nodes if not isinstance(n, Output))):
+        shape, source = node.type.shape, node.x if isinstance(node, Output) else node
+        if shape and "stored_shape" not in node.extras and source.type.rank == len(shape):
             # Some runtimes trust the stand-in sizes that a file stores for dynamic axes.
-            sizes = [dim.substitute(size, stand_ins) for size in shape]
+            sizes = [dim.substitute(size, stand_ins) for size in source.type.shape or ()]
             signature = tuple(size if isinstance(size, int) else -1 for size in shape)
             stored = tuple(size if isinstance(size, int) and size > 0 else 1 for size in sizes)
             tells = any(size != 1 for size, free in zip(stored, signature, strict=True) if free < 0)

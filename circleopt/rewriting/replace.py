@@ -25,7 +25,7 @@ def try_replace(
 ) -> bool:
     """Put `new` in the place of `old`, one node for each result, unless that is unsafe.
 
-    The legalizer has judged its own nodes, and some of them the target rejects.
+    With `legalizing`, the caller has judged its own nodes, some of which the target may reject.
     """
     graph = old.graph
     assert graph is not None

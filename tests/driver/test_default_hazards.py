@@ -1,5 +1,7 @@
 """The kinds of fault in defaults/, each in other shapes, on inputs that would show them."""
 
+# ruff: noqa: E501 (each case is one line)
+
 import numpy as np
 import pytest
 

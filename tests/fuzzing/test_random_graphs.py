@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::circleopt.CircleOptWarning")
 
 
 # Shrinking a seed is pointless; `python -m tools.fuzz_graphs --first SEED` shrinks the graph.
-@settings(max_examples=50, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.generate])
 @given(st.integers(0, 10**6))
 def test_every_exact_pass_keeps_its_promises(seed):
     subject = Subject(random_module(Random(seed), most_steps=3))

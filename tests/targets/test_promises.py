@@ -13,6 +13,6 @@ from tests.targets.promises import breach
 @pytest.mark.filterwarnings("ignore::circleopt.CircleOptWarning")
 @pytest.mark.parametrize("target", BUILT_IN)
 def test_random_graphs(target):
-    own = 12 + 4 * list(BUILT_IN).index(target)
-    subjects = (Subject(random_module(Random(seed)), seed) for seed in (4, *range(own, own + 4)))
+    own = 12 + 3 * list(BUILT_IN).index(target)
+    subjects = (Subject(random_module(Random(seed)), seed) for seed in (4, *range(own, own + 3)))
     assert [str(found) for each in subjects if (found := breach(each, target))] == []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circleopt import nodes as op
-from circleopt.analysis.activations import activation_of, may_be_raw_nan
+from circleopt.analysis.activations import activation_of
 from circleopt.nodes import Act, Node
 from circleopt.passes.fuse.affine import compact, f32, read_once, values_of
 from circleopt.passes.fuse.formulas import both_ways, number
@@ -28,7 +28,6 @@ class _TwoSlopes(NamedTuple):
     above: Array
     exact: bool = True
     """Whether one multiplication by a slope gives the same bits."""
-    stops_nan: bool = False
 
     @property
     def rounds(self) -> bool:
@@ -72,10 +71,7 @@ def _before_activation(n: Node, operand: Callable[[Node], _TwoSlopes]) -> _TwoSl
                 picks = isinstance(n, op.Maximum | op.Minimum)
                 adds = (a.below * b.below).any() or (a.above * b.above).any()
                 exact = a.exact and b.exact and (picks or not (adds and (a.rounds or b.rounds)))
-                # LiteRT's own Maximum and Minimum give their second operand for a NaN.
-                stops = number(n.y) == 0 or b.stops_nan if picks else a.stops_nan and b.stops_nan
-                below, above = left(a.below, b.below), right(a.above, b.above)
-                return _TwoSlopes(a.x, below, above, exact, stops)
+                return _TwoSlopes(a.x, left(a.below, b.below), right(a.above, b.above), exact)
     return None
 
 
@@ -113,7 +109,7 @@ def _selected(
     if not sides or sides[0].x is not x or number(n.y) == 0:
         return None
     exact = all(side.exact for side in sides)
-    return _TwoSlopes(x, sides[0].below, sides[1].above, exact, any(s.stops_nan for s in sides))
+    return _TwoSlopes(x, sides[0].below, sides[1].above, exact)
 
 
 def _negative_slope(n: Node, context: Context) -> tuple[Node, Array] | None:
@@ -124,8 +120,6 @@ def _negative_slope(n: Node, context: Context) -> tuple[Node, Array] | None:
         return None
     found = _two_slopes(n)
     if found is None or found.x.type != n.type or not np.allclose(found.above, 1, 0, 1e-7):
-        return None
-    if found.stops_nan and may_be_raw_nan(found.x):
         return None
     if not found.exact and context.rounding.feeds_rounding(n):
         return None

@@ -22,6 +22,8 @@ Layer: TypeAlias = op.Conv2D | op.DepthwiseConv2D | op.TransposeConv | op.Conv3D
 LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyConnected)
 
 _COPY_BUDGET = 1 << 16  # what the copies of one shared constant may take together
+_FREE_COPY_BYTES = 1 << 12  # and what they may take of even the smallest model
+_MOST_UNEVEN = 8  # the largest scale of an input channel, over the median
 _LARGEST_INPUT_SHIFT = 4  # a larger one removes a mean, which the sums would have to cancel
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 _MOST_CANCELLATION = 32
@@ -73,7 +75,9 @@ def can_copy(weights: Node) -> bool:
     graphs = (graph.module.graphs if graph.module else [graph]) if graph else []
     holders = {stored, *(n for each in graphs for n in each.constants.get(stored.data, ()))}
     readers = sum(len(n.uses) for n in holders) + (weights is not stored) * (len(weights.uses) - 1)
-    return (readers - 1) * stored.data.size <= _COPY_BUDGET
+    if (copies := (readers - 1) * stored.data.size) <= _FREE_COPY_BYTES or copies > _COPY_BUDGET:
+        return copies <= _FREE_COPY_BYTES
+    return 8 * copies <= sum(blob.size for each in graphs for blob in each.constants)
 
 
 def cancels_exactly(n: Layer) -> bool:
@@ -210,6 +214,10 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
                 return None
         bias = f32(before + added)
     if f.scales:
+        # A quantizer has one scale for each output channel, which a few large inputs would use up.
+        gains = np.abs(f.scale)
+        if gains.max() > _MOST_UNEVEN * np.median(gains) and not isinstance(n, op.DepthwiseConv2D):
+            return None
         weights = scaled_weights(n, np.array(spread.scale, ndmin=len(shape)))
     return with_weights(n, weights, x=x, bias=bias) if weights else None
 

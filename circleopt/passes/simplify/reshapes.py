@@ -154,16 +154,22 @@ def _is_allowed(n: Node, form: Form, context: Context) -> bool:
     ]
     fits = replacement.type.shape == form.result
     slower = context.target.cost(replacement) > _SLOWER * context.target.cost(n)
-    return fits and not slower and context.permits(n, map(typed, made))
+    worthwhile = fits and not slower and context.is_worthwhile([n], [replacement])
+    return worthwhile and context.permits(n, map(typed, made))
 
 
 def _take_form(n: Node, form: Form, context: Context) -> bool:
     replacement = _in_form(n, form)
     readers = [user for user in n.users if _is_view(user) and user.x is n]
-    if replacement is n or not try_replace(n, _view(replacement, n.type.shape or ()), context):
+
+    def replace(old: Node) -> bool:
+        """The region has been judged as a whole; a single step may look like a loss."""
+        return try_replace(old, _view(replacement, old.type.shape or ()), context, legalizing=True)
+
+    if replacement is n or not replace(n):
         return False
     for reader in readers:
-        try_replace(reader, _view(replacement, reader.type.shape or ()), context)
+        replace(reader)
     return True
 
 

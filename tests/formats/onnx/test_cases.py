@@ -106,6 +106,11 @@ def test_a_table_is_looked_up(name):
     module = converted(name)
     assert op_counts(module).keys() & {"Gather", "EmbeddingLookup"} == {"EmbeddingLookup"}
     assert_as_onnxruntime(name, module)
+    assert len(to_bytes(module)) < 1.1 * (CASES / f"{name}.onnx").stat().st_size
+
+
+def test_an_uneven_gain_stays_out_of_the_weights():
+    assert op_counts(converted("gain_fold")) == {"Mul": 1, "FullyConnected": 1}
 
 
 @pytest.mark.parametrize("weights", ["t = Transpose(table)", "t = Identity(copy)"])
