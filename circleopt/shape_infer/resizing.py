@@ -25,8 +25,6 @@ from circleopt.types import Dim, Expr, Type, dim
 
 Equation: TypeAlias = tuple[Dim, Dim]
 
-_ELEMENTWISE_CUSTOM = ("Erf", "FlexErf")
-
 _equations: Table[Callable[[Any], Iterable[Equation]]] = Table()
 """Pairs of sizes that must be equal for an operator to run as it was meant to."""
 
@@ -78,8 +76,9 @@ def _inferred(node: Node, resized: bool) -> Sequence[Type]:
         raise ShapeError.of(node.graph.problem(node, str(error))) from None
     if types is not None and not isinstance(node, op.Calling):
         return types
-    if isinstance(node, op.Custom) and node.custom_code in _ELEMENTWISE_CUSTOM and node.inputs:
-        return [result.type.with_shape(node.inputs[0].type.shape) for result in node.results]
+    match node:
+        case op.Custom(custom_code="Erf" | "FlexErf", operands=[Node() as x]):
+            return [result.type.with_shape(x.type.shape) for result in node.results]
     # Of a call or an operator without a rule, the declared sizes hold at best for declared ones.
     varies = (
         any(map(may_be_resized, node.operands))
