@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from circleopt.driver.memory import target_for
@@ -21,7 +21,7 @@ from circleopt.report.summary import Figures, Requirements, Summary
 from circleopt.rewriting.runner import Pass, PhaseListener
 from circleopt.targets.target import Target
 from circleopt.types import DType
-from circleopt.verification.calibration_data import Dataset, Samples
+from circleopt.verification.calibration_data import Dataset
 from circleopt.verification.staging import Stage
 from circleopt.verification.verdict import OutputCheck, Verdict, VerificationError
 
@@ -43,6 +43,7 @@ def quantize(
     partition: bool = False,
     arena: str | int | None = None,
     strip: bool = False,
+    signatures: Mapping[str, Mapping[str, int]] | None = None,
     verify: bool | Path = False,
     report: Path | None = None,
     listeners: Iterable[PhaseListener] = (),
@@ -58,8 +59,7 @@ def quantize(
     to the mode's tolerance. After a VerificationError, `module` is still in float.
     """
     request = Request.of(mode, max_error, io_type, target_for(arena, target))
-    samples = None if data is None else Samples(data, module)
-    request.require_enough(samples)
+    samples = request.samples(data, module) if signatures is None else None
     if reason := reason_to_leave(module):
         raise UsageError(f"the model cannot be quantized: {reason}")
     if report is not None:
@@ -82,10 +82,13 @@ def quantize(
     in_float = optimized(
         module,
         skip=skip + waiting,
+        signatures=signatures,
         verify=verify,
         data=samples.first_arrays() if verify and samples else None,
         listeners=watchers,
     )
+    if signatures is not None:  # the data is for the inputs that they have brought
+        samples = request.samples(data, module)
     with Stage() as stage:
         job = Job(stage, module, request, samples, progress or (lambda activity: None))
         result, cost = job.run(by_layer=report is not None)

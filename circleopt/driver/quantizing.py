@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from circleopt.driver.stages import _safe_graphs
@@ -21,8 +21,9 @@ from circleopt.report.quantization import LayerError, Origin, QuantizationCost
 from circleopt.targets.target import Target, find_target
 from circleopt.targets.tflite_micro_arena import OFFLINE_PLAN
 from circleopt.types import DType
+from circleopt.verification import engines
 from circleopt.verification.calibration import observe
-from circleopt.verification.calibration_data import Sample, Samples, seeded_samples
+from circleopt.verification.calibration_data import Dataset, Sample, Samples, seeded_samples
 from circleopt.verification.calibration_errors import Reference, inner_errors
 from circleopt.verification.child import RunError
 from circleopt.verification.staging import Stage
@@ -66,7 +67,9 @@ class Request(NamedTuple):
             require_kernels(wanted, mode)
         return cls(mode, max_error, IO_TYPES[io_name], wanted)
 
-    def require_enough(self, samples: Samples | None) -> None:
+    def samples(self, data: Dataset | None, module: Module) -> Samples | None:
+        """The data, once it is known to be enough."""
+        samples = None if data is None else Samples(data, module)
         needs = "real inputs: give --data an .npz file, or a folder of .npy or .npz samples"
         if samples is None and self.mode.needs_data:
             raise UsageError(f"{self.mode.name} is calibrated on {needs}")
@@ -74,6 +77,7 @@ class Request(NamedTuple):
             raise UsageError(f"an error budget is judged on {needs}")
         if samples and self.max_error is not None and not samples.holds_out:
             raise UsageError("an error budget needs two samples or more, so that one is held out")
+        return samples
 
     def advice(self, cost: QuantizationCost) -> str:
         if self.max_error is None:
@@ -119,6 +123,8 @@ class Job:
     def measured(self, result: Module, cost: QuantizationCost) -> QuantizationCost:
         """`cost`, with the errors of the finished module. It must run if the float one does."""
         self._progress("measuring the error")
+        if not engines.XNNPACK.installed:
+            return cost._replace(unmeasured="LiteRT is not installed")
         try:
             reference = Reference(self._stage, self._module, self._judged_on)
         except RunError as error:
@@ -135,26 +141,25 @@ class Job:
         return self._samples.held_out() if self._samples else self._seeded()
 
     def _observe(self, module: Module, observers: Sequence[Observer]) -> None:
-        observe(self._stage, module, observers, self._calibration())
+        try:
+            observe(self._stage, module, observers, self._calibration())
+        except RunError as error:
+            raise RunError(f"calibration cannot run the model on LiteRT: {error}") from None
 
     def _calibration(self) -> Iterator[Sample]:
         assert self._samples is not None
+        count = self._samples.calibration_count
         for number, sample in enumerate(self._samples.calibration(), 1):
-            self._progress(
-                f"calibrating on sample {number:,} of {self._samples.calibration_count:,}"
-            )
+            self._progress(f"calibrating on sample {number:,} of {count:,}")
             yield sample
 
     def _search(self, quantizer: Quantizer, budget: float) -> Plan:
         errors: dict[object, float] = {}
         samples = self._samples
         assert samples is not None
-        with (
-            Reference(self._stage, self._module, samples.held_out) as judge,
-            Reference(
-                self._stage, self._module, lambda: samples.first_of_each(_RANKING_SAMPLES)
-            ) as guide,
-        ):
+        reference = partial(Reference, self._stage, self._module)
+        few = partial(samples.first_of_each, _RANKING_SAMPLES)
+        with reference(samples.held_out) as judge, reference(few) as guide:
 
             def error(plan: Plan) -> float:
                 if (key := frozenset(plan.items())) not in errors:

@@ -56,7 +56,7 @@ def groups_of(graph: Graph) -> Iterator[Group]:
                 readers += layers
                 tensors += [each for each in dict.fromkeys(linked) if each not in seen]
                 seen.update(linked)
-            if closed:
+            if closed and readers:
                 yield group
 
 

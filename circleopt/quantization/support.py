@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 
 from circleopt import nodes as op
@@ -31,6 +33,8 @@ class Support:
     """The runtimes that any run on this module is held to, less those that the mode rules out."""
 
     def __init__(self, module: Module, mode: Mode, wanted: Target | None, budgeted: bool) -> None:
+        module = copy(module)
+        module.imported = False  # every runtime that can run the float form is to run the result
         held = wanted_target(module, wanted) if wanted else default_target(module)
         self._mode, self._wanted, self._cost = mode, wanted, held.cost
         needed = [mode.precision] if mode.needs_data else mode.precision.and_wider()

@@ -89,17 +89,37 @@ class Samples:
         for source in self._sources:
             arrays = read_arrays(source)
             with _naming(source):
-                found = [
-                    Sample(index, inputs)
-                    for index, entry in enumerate(self._entries)
-                    for inputs in samples_for(entry, arrays)
-                ]
-                if not found:
-                    expected = "; or ".join(map(_expected, self._entries))
-                    raise UsageError(f"the data has {list(arrays)}, but is for {expected}")
+                found = self._fitting(arrays)
                 for sample in found:
                     _require_numbers(self._entries[sample.entry], sample)
+            if len(self._sources) == len(found) == 1:
+                found = _rows(self._entries[found[0].entry], found[0])
             yield from found
+
+    def _fitting(self, arrays: Mapping[str, Array]) -> list[Sample]:
+        """Signatures may have inputs of one name, so arrays need suit only one of them."""
+        found, misfits = [], []
+        for index, entry in enumerate(self._entries):
+            try:
+                found += [Sample(index, inputs) for inputs in samples_for(entry, arrays)]
+            except UsageError as misfit:
+                misfits.append(misfit)
+        if not found:
+            expected = "; or ".join(map(_expected, self._entries))
+            misfits.append(UsageError(f"the data has {list(arrays)}, but is for {expected}"))
+            raise misfits[0]
+        return found
+
+
+def _rows(entry: Entry, sample: Sample) -> list[Sample]:
+    """One batch that is all the data is taken apart, so that some of it can be held out."""
+    shapes = [node.type.shape or () for _, node in entry.inputs]
+    if any(len(shape) < 2 or isinstance(shape[0], int) for shape in shapes):
+        return [sample]
+    if len({len(array) for array in sample.inputs}) != 1:
+        return [sample]
+    rows = zip(*sample.inputs, strict=True)
+    return [Sample(sample.entry, [array[None] for array in row]) for row in rows]
 
 
 def _sources(data: Dataset) -> list[Data]:

@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import numpy as np
@@ -7,9 +8,9 @@ import circleopt
 from circleopt.report.html.markup import joined
 from circleopt.report.html.quantization import quantization_section
 from circleopt.verification.calibration_data import Samples
-from tests.quantization.support import perceptron, samples
+from tests.quantization.support import dense, perceptron, samples
 from tests.quantization.test_budget import with_one_sensitive_layer
-from tests.support import cli
+from tests.support import cli, model, tensor, weights
 
 
 @pytest.fixture
@@ -107,3 +108,25 @@ def test_calibration_does_not_see_the_samples_that_judge(count, held_out):
     )
     assert unseen == held_out and len(seen) == given.calibration_count
     assert seen == ([index for index in range(count) if index not in held_out] or [0])
+
+
+def test_one_batch_is_a_sample_for_each_row():
+    x = tensor("batch", 64)
+    given = Samples(np.ones((8, 64)), model(x, dense(x, 4, 64)))
+    assert [sample.inputs[0].shape for sample in given.held_out()] == [(1, 64)] * 2
+
+
+def test_each_new_signature_is_calibrated_on_the_samples_that_fit_it(folder):
+    x = tensor("n", 64)
+    circleopt.save(model(x, dense(x, 4, 64), "tflite"), "in.tflite")
+    np.savez("samples/single.npz", x=weights(4, 1, 64).array)
+    forms = "--signature", "many:n=4", "--signature", "one:n=1"
+    status, out, _ = quantize("--quantize", "int8", "--data", "samples", *forms)
+    assert status == 0 and "layers: 2 int8" in out and "on 3 held-out samples" in out
+
+
+def test_quantize_takes_every_argument_of_optimize():
+    ours, theirs = (
+        inspect.signature(f).parameters for f in (circleopt.quantize, circleopt.optimize)
+    )
+    assert theirs.keys() <= ours.keys()
