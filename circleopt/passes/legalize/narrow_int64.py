@@ -74,6 +74,21 @@ def narrow_int64(graph: Graph, target: Target, context: Context) -> bool:
             widened = op.Cast(narrow, type=original.type)
             if suits(widened) or spares > 1:
                 changed |= try_replace(original, widened, context, legalizing=True)
+    return changed | _narrow_indices(graph, target, context)
+
+
+def _narrow_indices(graph: Graph, target: Target, context: Context) -> bool:
+    """Any valid index fits. If the target cannot cast an input, its host does that in its place."""
+    changed = False
+    casts: dict[Node, Node] = {}
+    for node in graph.operators():
+        if not isinstance(node, op.Gather | op.GatherNd) or node.indices.type.dtype != DType.INT64:
+            continue
+        cast = casts.setdefault(node.indices, typed(op.Cast(node.indices, type=Type(DType.INT32))))
+        new = typed(node.with_fields(indices=cast))
+        milder = target.faults(new).keys() < target.faults(node).keys()
+        if milder and (isinstance(node.indices, op.Input) or not target.faults(cast)):
+            changed |= try_replace(node, new, context, legalizing=True)
     return changed
 
 

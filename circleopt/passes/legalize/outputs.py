@@ -1,4 +1,4 @@
-"""Giving each named output a tensor of its own, as a file needs."""
+"""Giving an output a tensor of its own, where a file or a device needs that."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from circleopt.builder.movement import reshape_sizes
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node, Output, i32
 from circleopt.shape_infer import typed
+from circleopt.targets.target import Target
 
 
 def aliased_outputs(graph: Graph) -> list[Output]:
@@ -23,6 +24,30 @@ def separate_outputs(graph: Graph) -> None:
             copy = copies[x, output.name] = typed(_copy(x, graph))
             graph.add(copy, position=output.position, stem=output.name)
         graph.set_operand(output, 0, copies[x, output.name])
+
+
+def shield_outputs(graph: Graph, target: Target) -> bool:
+    """Hand the caller a copy of each output that the target lets no operator read."""
+
+    def faults_of(readers: list[Node]) -> int:
+        return sum(len(target.faults(reader)) for reader in readers)
+
+    changed = False
+    for x in dict.fromkeys(output.x for output in graph.outputs):
+        readers = [user for user in x.users if user.code]
+        if not x.operands or not (before := faults_of(readers)):
+            continue
+        outputs = [user for user in x.users if isinstance(user, Output)]
+        copy = typed(_copy(x, graph))
+        graph.add(copy, position=outputs[0].position, stem=outputs[0].name)
+        for output in outputs:
+            graph.set_operand(output, 0, copy)
+        if faults_of(readers) < before:
+            changed = True
+        else:
+            for output in outputs:
+                graph.set_operand(output, 0, x)
+    return changed
 
 
 def _copy(x: Node, graph: Graph) -> Node:

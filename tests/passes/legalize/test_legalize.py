@@ -7,7 +7,7 @@ from circleopt import nodes as op
 from circleopt.nodes import Act, Const, Padding, i32
 from circleopt.targets.constraints import option, tensors
 from circleopt.targets.target import rejections
-from tests.support import model, op_counts, run, tensor, to_bytes, weights
+from tests.support import assert_same_values, model, op_counts, run, tensor, to_bytes, weights
 from tests.targets.support import assert_legalizes, assert_settled, assert_stays_rejected, without
 
 EQUIVALENTS = {
@@ -287,8 +287,18 @@ def test_range_that_may_pass_int32_NEG():
 
 
 def test_input_of_unknown_range_NEG():
-    x, indices = tensor(5, 3), tensor(2, dtype="i64", name="indices")
-    assert_stays_rejected(model([x, indices], op.Gather(x, indices)), "tflite-micro")
+    x = tensor(2, dtype="i64")
+    assert_stays_rejected(model(x, op.Less(x, i64(7))), NO_INT64)
+
+
+def test_token_ids_are_cast_on_the_host_and_looked_up_on_the_device():
+    ids = tensor(1, 4, dtype="i64")
+    module = model(ids, [op.Gather(weights(9, depth), ids) for depth in (3, 5)])
+    feed = [np.array([[8, 0, 3, 3]])]
+    expected = run(module, feed)
+    left = circleopt.optimize(module, target="litert-gpu").target.rejections
+    assert [problem.op for problem in left] == ["CAST"]
+    assert_same_values(run(module, feed), expected)
 
 
 def test_int64_that_the_target_takes_NEG():
