@@ -1,7 +1,7 @@
 """Compare a target's verdicts with what its runtime does, on thousands of small graphs.
 
     python -m tools.target_probes onert|litert-gpu [--match REGEX] [--cache FILE] [--all]
-    python -m tools.target_probes onert|litert-gpu [MODEL...] [--random COUNT]
+    python -m tools.target_probes onert|litert-gpu [MODEL...] [--random COUNT] [--legalize]
 
 Each probe of tests/targets/probes.py that LiteRT's own kernels run is given to the runtime, which
 has to take it whole and give their answers. The probes on which we disagree are printed. With
@@ -21,6 +21,7 @@ from random import Random
 import numpy as np
 
 import circleopt
+from circleopt.errors import InternalError
 from circleopt.targets.target import rejections
 from tests import runtimes
 from tests.fuzzing.graphs import random_module
@@ -35,12 +36,14 @@ def reasons_against(module, target):
     return [reason for problem in rejections(module, target) for reason in problem.reasons]
 
 
-def outcome(target, module, inputs):
+def outcome(target, module, inputs, original=None):
     """One of "right", "wrong" and "refused", with the runtime's words; None if LiteRT fails."""
+    if not module.main.operators():  # there is nothing for a runtime to take
+        return None, ""
     tflite = module.copy()
     try:
         circleopt.convert(tflite, "tflite")
-        expected = runtimes.on_litert(to_bytes(tflite), inputs)
+        expected = runtimes.on_litert(to_bytes(original or tflite, "tflite"), inputs)
     except (runtimes.Refused, circleopt.CircleOptError):
         return None, ""
     try:
@@ -86,6 +89,31 @@ def cases(arguments):
                 yield probe, *build(probe)
 
 
+def legalized(arguments):
+    """Give `--target` a few cases of each kind of rejection, and run what it makes of them."""
+    target, seen, counts = arguments.target, Counter(), Counter()
+    for probe, module, inputs in cases(arguments):
+        if target != "onert":
+            circleopt.convert(module, "tflite")
+        problems = rejections(module, target)
+        seen[kind := re.sub(r"\d+", "", str([(p.op, p.reasons) for p in problems]))] += 1
+        if not problems or seen[kind] not in (1, 5, 25):
+            continue
+        circleopt.convert(original := module.copy(), "tflite")
+        try:
+            left = circleopt.optimize(module, target=target).target.rejections
+            result, words = ("left", left[0]) if left else outcome(target, module, inputs, original)
+        except InternalError as error:
+            result, words = "wrong", error
+        except circleopt.CircleOptError:
+            continue
+        counts[result] += 1
+        if result in ("wrong", "refused") or (arguments.all and result == "left"):
+            print(f"{result}: {probe} // {words}", flush=True)
+    print(", ".join(f"{count} {result}" for result, count in counts.items() if result))
+    return int(bool(counts["wrong"] + counts["refused"]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=("onert", "litert-gpu"))
@@ -93,9 +121,12 @@ def main():
     parser.add_argument("--random", type=int, default=0, metavar="COUNT")
     parser.add_argument("--match", default="", metavar="REGEX")
     parser.add_argument("--cache", metavar="FILE")
+    parser.add_argument("--legalize", action="store_true", help="check what --target makes")
     parser.add_argument("--all", action="store_true", help="print every probe")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", circleopt.CircleOptWarning)
+    if arguments.legalize:
+        return legalized(arguments)
     counts = Counter()
     with shelve.open(arguments.cache) if arguments.cache else shelve.Shelf({}) as cache:
         for probe, module, inputs in cases(arguments):

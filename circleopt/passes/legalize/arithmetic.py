@@ -14,6 +14,7 @@ from circleopt.nodes import Act, Const, Node, i32
 from circleopt.passes.legalize import decompose
 from circleopt.passes.legalize.axis_actions import Inexpressible, view
 from circleopt.passes.legalize.ways import Ways, floats, shape, ways
+from circleopt.shape_infer import typed
 from circleopt.types import DType, Type, dim
 
 # Φ(x) = logistic(x * P(x²)). These minimize the largest error of x * Φ(x), to 7e-7.
@@ -193,11 +194,32 @@ def _off_the_last_axis(n: op.ArgMax) -> Ways:
 def _plain_sum(n: op.Cumsum) -> Ways:
     if (axis := named_axis(n)) is None:
         return
-    if n.reverse:
+    if not (n.reverse or n.exclusive):
+        yield from _in_doubling_steps(n.x, axis)
+    elif n.reverse:
         forwards = n.with_fields(x=op.ReverseV2(n.x, i32([axis])), reverse=False)
         yield op.ReverseV2(forwards, i32([axis]))
-    elif n.exclusive and isinstance(size := shape(n)[axis], int):
-        rank = len(shape(n))
-        later = op.Pad(n.x, i32([int(each == axis), 0] for each in range(rank)))
-        kept = i32(size if each == axis else -1 for each in range(rank))
-        yield n.with_fields(x=op.Slice(later, i32([0] * rank), kept), exclusive=False)
+    else:
+        yield n.with_fields(x=_shifted(n.x, axis, 1), exclusive=False)
+
+
+def _in_doubling_steps(x: Node, axis: int) -> Ways:
+    if isinstance(size := shape(x)[axis], int):
+        for step in range(max(size - 1, 0).bit_length()):
+            x = typed(op.Add(x, _shifted(x, axis, 1 << step)))
+        yield x
+
+
+def _shifted(x: Node, axis: int, places: int) -> Node:
+    """`x` moved towards the end of an axis, with zeros coming in."""
+    rank, size = len(shape(x)), shape(x)[axis]
+    if not isinstance(size, int):
+        raise Inexpressible
+    later = op.Pad(x, i32([places * (each == axis), 0] for each in range(rank)))
+    return op.Slice(later, i32([0] * rank), i32(size if a == axis else -1 for a in range(rank)))
+
+
+@ways(op.Binary, op.BatchMatMul)
+def _with_a_copy(n: op.Binary | op.BatchMatMul) -> Ways:
+    if n.x is n.y and n.x.type.dtype is DType.FLOAT32:
+        yield n.with_fields(y=op.Mul(n.y, Const(1.0)))

@@ -168,6 +168,12 @@ def _other_operands(n: op.BatchMatMul) -> Ways:
         yield n.with_fields(x=broadcast(n.x), y=broadcast(n.y))
 
 
+@ways(op.L2Pool2D)
+def _root_mean_square(n: op.L2Pool2D) -> Ways:
+    if floats(n) and n.fused_activation_function is Act.NONE:
+        yield op.Sqrt(op.AveragePool2D(op.Mul(n.x, n.x), **n.options))
+
+
 @ways(op.ResizeNearestNeighbor)
 def _nearest(n: op.ResizeNearestNeighbor) -> Ways:
     """A Gather for each axis. Columns go first, while there are few rows to pick them from."""

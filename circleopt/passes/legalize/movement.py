@@ -10,7 +10,7 @@ import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.axes import named_axes, permutation
-from circleopt.analysis.constants import ints
+from circleopt.analysis.constants import float_constant, ints
 from circleopt.analysis.shapes import replaced
 from circleopt.analysis.slices import section_of
 from circleopt.analysis.windows import margins_of
@@ -29,7 +29,7 @@ _EXACT_IN_HALF = 2048  # a GPU may compute in float16, which holds whole numbers
 @ways(op.View)
 def _as_reshape(n: op.View) -> Ways:
     """Also reads past the Reshape before it, which removes those between lowered operators."""
-    fixed = isinstance(n, op.Reshape) and isinstance(n.shape, Const | None)
+    fixed = isinstance(n, op.Reshape) and isinstance(n.shape, Const)
     direct = view(n.x, n.type.shape)
     if not fixed or n.x not in direct.operands:
         yield direct
@@ -177,6 +177,17 @@ def _flat_indices(indices: Node, strides: Array, rows: Dim) -> Iterator[Node]:
 def _rows_of_a_table(n: op.EmbeddingLookup) -> Ways:
     if n.table.type.dtype is n.type.dtype:
         yield op.Gather(n.table, n.indices, type=n.type.with_shape(None))
+
+
+@ways(op.Gather)
+def _from_a_full_table(n: op.Gather) -> Ways:
+    if isinstance(n.x, op.Dequantize) and (halves := float_constant(n.x)):
+        yield n.with_fields(x=Const.computed(n.x.type, lambda: halves.array, halves.name))
+
+
+@ways(op.Fill)
+def _filled(n: op.Fill) -> Ways:
+    yield op.BroadcastTo(n.value, n.shape, type=n.type)
 
 
 @ways(op.MirrorPad)

@@ -28,26 +28,27 @@ def separate_outputs(graph: Graph) -> None:
 
 def shield_outputs(graph: Graph, target: Target) -> bool:
     """Hand the caller a copy of each output that the target lets no operator read."""
+    computed = dict.fromkeys(output.x for output in graph.outputs if output.x.operands)
+    return sum(_shield(x, graph, target) for x in computed) > 0
 
-    def faults_of(readers: list[Node]) -> int:
-        return sum(len(target.faults(reader)) for reader in readers)
 
-    changed = False
-    for x in dict.fromkeys(output.x for output in graph.outputs):
-        readers = [user for user in x.users if user.code]
-        if not x.operands or not (before := faults_of(readers)):
-            continue
-        outputs = [user for user in x.users if isinstance(user, Output)]
-        copy = typed(_copy(x, graph))
-        graph.add(copy, position=outputs[0].position, stem=outputs[0].name)
+def _shield(x: Node, graph: Graph, target: Target) -> bool:
+    readers = [user for user in x.users if user.code]
+    outputs = [user for user in x.users if isinstance(user, Output)]
+    if not (before := sum(len(target.faults(reader)) for reader in readers)):
+        return False
+    rank = x.type.rank or 0
+    for copy in (_copy(x, graph), op.Slice(x, i32([0] * rank), i32([-1] * rank))):
+        added = graph.add(typed(copy), position=outputs[0].position, stem=outputs[0].name)
         for output in outputs:
             graph.set_operand(output, 0, copy)
-        if faults_of(readers) < before:
-            changed = True
-        else:
-            for output in outputs:
-                graph.set_operand(output, 0, x)
-    return changed
+        runs = not any(node.code and target.faults(node) for node in added)
+        if runs and sum(len(target.faults(reader)) for reader in readers) < before:
+            return True
+        for output in outputs:
+            graph.set_operand(output, 0, x)
+        graph.erase_dead([copy])
+    return False
 
 
 def _copy(x: Node, graph: Graph) -> Node:
