@@ -10,7 +10,7 @@ from circleopt.analysis.footprint import footprint
 from circleopt.errors import UsageError
 from circleopt.graph import Graph, reachable_graphs
 from circleopt.module import Module
-from circleopt.nodes import CallOnce, Custom, If, Node, SplitV, StablehloComposite, View, While
+from circleopt.nodes import CallOnce, Custom, If, Node, Reshape, SplitV, StablehloComposite, While
 from circleopt.passes.pipeline import GENERAL, TUNE
 from circleopt.passes.registry import find_pass
 from circleopt.passes.simplify.infer_shapes import infer_shapes
@@ -144,7 +144,7 @@ def _fix_sizes_if_worthwhile(
 
     def rejected(each: Graph) -> int:
         return sum(
-            not isinstance(n, View) and bool(target.lead.faults(n)) for n in each.operators()
+            not isinstance(n, Reshape) and bool(target.lead.faults(n)) for n in each.operators()
         )
 
     stuck = plan.legalizes and not target.lead.fallback and rejected(graph)

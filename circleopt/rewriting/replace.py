@@ -11,13 +11,27 @@ from circleopt.analysis.footprint import growth
 from circleopt.analysis.quantization import reinterprets
 from circleopt.analysis.slices import freezes_shape
 from circleopt.errors import InternalError
-from circleopt.nodes import Binary, Const, Multiple, Node, Out, Output, Reshape, Slice, SplitV
+from circleopt.nodes import (
+    BatchMatMul,
+    Binary,
+    Concatenation,
+    Const,
+    Multiple,
+    Node,
+    Out,
+    Output,
+    Padded,
+    Reshape,
+    Slice,
+    SplitV,
+)
 from circleopt.nodes.base import unattached
 from circleopt.rewriting.context import Context
 from circleopt.shape_infer import typed
 from circleopt.types import DType
 
 _PATTERN_REACH = 64  # nodes; no pattern looks further above its root
+_JOINING = (Binary, BatchMatMul, Concatenation)
 
 
 def try_replace(
@@ -105,16 +119,30 @@ def _suits_users(old: Node, replacements: Sequence[Node], context: Context) -> b
     """A device may reject an operator for what it reads, such as the same tensor twice."""
     faults = context.target.faults
     for result, new in zip(old.results, replacements, strict=True):
-        if isinstance(new, Const) or (new.graph is None and not isinstance(new, Out)):
+        if isinstance(new, Const) or (new.graph is None and not isinstance(new, Out | Padded)):
             continue
         for user in result.users:
-            if isinstance(user, Binary):
+            if isinstance(user, Output):
+                if _wrongs_readers(new, user, old, context):
+                    return False
+            elif user.code and (isinstance(user, _JOINING) or isinstance(new, Padded)):
                 changed = user.with_operands(
                     [new if x is result else x for x in user.operands], type=user.type
                 )
                 if faults(changed).keys() - faults(user).keys():
                     return False
     return True
+
+
+def _wrongs_readers(new: Node, output: Output, old: Node, context: Context) -> bool:
+    """Whether a device would reject an operator that reads `new`, once that is an output."""
+    readers = [user for user in new.users if user.code and user is not old]
+    before = sum(len(context.target.faults(reader)) for reader in readers)
+    uses = new.uses
+    vars(new)["uses"] = {use: None for use in (*uses, (output, 0)) if use[0] is not old}
+    after = sum(len(context.target.faults(reader)) for reader in readers)
+    vars(new)["uses"] = uses
+    return after > before
 
 
 def _inherit_type(result: Node, replacement: Node) -> None:

@@ -78,7 +78,7 @@ def repairing(tolerated: Mapping[Target, Container[object]]) -> Pass:
     @graph_pass
     def repair(graph: Graph, context: Context) -> bool:
         """Replace an operator that a runtime rejects for what has become of its neighbours."""
-        changed = False
+        changed = outputs.shield_outputs(graph, context.target)
         for node in graph.operators():
             for target, kinds in tolerated.items():
                 if node.graph and any(kind not in kinds for kind in target.faults(node)):
@@ -97,7 +97,7 @@ class _Legalizer:
 
     def run(self, graph: Graph) -> bool:
         target, context, callees = self.target, self.context, set(graph.callees)
-        changed = narrow_int64(graph, target, context)
+        changed = outputs.shield_outputs(graph, target) | narrow_int64(graph, target, context)
         if target.fallback is None:  # a larger file is no price for speed
             changed |= unpack_constants(graph, target, context)
         for node in graph.operators():

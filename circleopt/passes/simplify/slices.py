@@ -15,6 +15,7 @@ from circleopt.nodes import Act, Node, i32
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import local_pass, rewrite
 from circleopt.rewriting.replace import try_replace
+from circleopt.shape_infer import typed
 
 _MOST_SIBLINGS = 4
 
@@ -201,9 +202,16 @@ def merge_sibling_slices(n: Node, context: Context) -> bool:
     wanted = [section.with_span(axis, Span(start, length)) for start in range(0, size, length)]
     if not all(each in siblings for each in wanted):
         return False
-    parts = op.Split(i32(axis), source, num_splits=count).results
-    pairs = zip(wanted, parts, strict=True)
-    return sum(try_replace(siblings[each], part, context) for each, part in pairs) > 0
+    split = op.Split(i32(axis), source, num_splits=count)
+    pairs: dict[Node | None, Node] = {
+        siblings[each]: part for each, part in zip(wanted, typed(split).results, strict=True)
+    }
+    # All or none: a device may reject an operator only once it reads two of the parts.
+    for user in {user for each in wanted for user in siblings[each].users if user.code}:
+        joined = user.with_operands([pairs.get(x, x) for x in user.operands], type=user.type)
+        if context.target.faults(joined).keys() - context.target.faults(user).keys():
+            return False
+    return sum(try_replace(siblings[each], pairs[siblings[each]], context) for each in wanted) > 0
 
 
 @rewrite(op.SplitV)
