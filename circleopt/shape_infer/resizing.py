@@ -161,6 +161,11 @@ def _broadcast(n: Node) -> Iterable[Equation]:
     return _unless_broadcast(_with_result(n, filter(None, n.operands)))
 
 
+@_equations(op.BroadcastTo)
+def _broadcast_to(n: op.BroadcastTo) -> Iterable[Equation]:
+    return _unless_broadcast(_with_result(n, [n.x]))
+
+
 @_equations(op.Concatenation)
 def _concatenation(n: op.Concatenation) -> Iterable[Equation]:
     return _with_result(n, n.xs, but=named_axes(n) or ())

@@ -170,7 +170,7 @@ class _Legalizer:
 
         def milder(new: Node) -> bool:
             left = self.target.faults(new)
-            return len(left) < len(found) and type(new) not in left and highest_rank(new) <= 4
+            return left.keys() < found and type(new) not in left and highest_rank(new) <= 4
 
         for replacements in _candidates(node):
             added = [n for n in unattached(replacements) if n.code]
