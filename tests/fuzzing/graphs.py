@@ -29,15 +29,18 @@ def random_module(random, most_steps=6):
     if g.chance(0.5):
         _forget_axis_names(module)
     if g.chance(0.1):
-        _round_last_output(graph)
+        _round_last_output(module)
     return reloaded(module)
 
 
-def _round_last_output(graph):
+def _round_last_output(module):
     """With a Floor beside it, that output has to keep every bit."""
+    graph = module.main
     if (x := graph.outputs[-1].x).type.dtype is DType.FLOAT32:
         floor = typed(Floor(x, name="floored"))
         graph.set_interface(graph.inputs, [*graph.outputs, Output(floor, name="floored")])
+        for signature in module.signatures:
+            signature.outputs["FLOORED"] = graph.outputs[-1]
 
 
 def _first_type(g):
