@@ -119,7 +119,7 @@ class _Legalizer:
 
     def accepted(self, node: Node, graph: Graph, tried: set[object]) -> Replacements | None:
         """An equivalent of which the target runs every operator."""
-        trouble = type(node), frozenset(self.target.faults(node))
+        trouble = type(node), repr(node.options), frozenset(self.target.faults(node))
         if trouble in tried or len(tried) == _DEPTH:
             return None
         high, faulty = highest_rank(node) > 4, []
