@@ -128,7 +128,10 @@ FAULTS = (wrong_axis, wrong_padding, wrong_activation, wrong_constant, wrong_ord
 def seeded(module, fault, random):
     """A copy with one such fault, and where it is; None if the module has no place for one."""
     module = module.copy()
-    nodes = [n for g in module.graphs for n in g.operators() if not isinstance(n, op.Multiple)]
+    nodes = [node for graph in module.graphs for node in graph.operators()]
+    # A fault in a loop mostly keeps it from ending, which is slow to find and not silent.
+    loops = {graph for node in nodes if isinstance(node, op.While) for graph in node.subgraphs}
+    nodes = [n for n in nodes if n.graph not in loops and not isinstance(n, op.Multiple)]
     for node in random.sample(nodes, len(nodes)):
         try:
             new = fault(node, random)
@@ -220,6 +223,8 @@ def main():
             caught = verdict.status == "different"
             outcome = ["unseen", "only verify", "MISSED", "caught"][2 * changes + caught]
             totals[outcome, fault.__name__] += 1
+            if len(seen) % 50 == 0:
+                print(f"{len(seen)} faults so far", file=sys.stderr, flush=True)
             if outcome == "MISSED":
                 print(f"MISSED seed {seed}: {subject.path.name}, {fault.__name__} at {found[1]}")
                 print(verdict, flush=True)
