@@ -1,6 +1,6 @@
 """Seed single faults into models, and count how many of them `verify` catches.
 
-    python -m tools.seed_faults [FOLDER] [--count 600] [--first 0] [--most-ms 3]
+    python -m tools.seed_faults [FOLDER] [--count 600] [--first 0] [--most-ms 4]
 
 A is a model as it came. B is our own result for it, with one fault that keeps every shape, so that
 only values can show it. Whether a fault changes an answer is settled apart from `verify`: the
@@ -105,7 +105,8 @@ def wrong_constant(node, random):
         limit = 1 << stored.type.dtype.bits - 1
         low = 0 if stored.type.dtype.numpy.kind == "u" else 1 - limit
         values = np.clip(values.round(), low, 2 * limit - 1 if low == 0 else limit - 1)
-    changed = stored.with_fields(data=values.astype(stored.array.dtype))
+    with np.errstate(over="ignore"):
+        changed = stored.with_fields(data=values.astype(stored.array.dtype))
     operands = list(node.operands)
     operands[index] = (
         changed if operands[index] is stored else operands[index].with_fields(x=changed)
@@ -194,7 +195,7 @@ def main():
     parser.add_argument("folder", nargs="?", type=Path, default=MODELS)
     parser.add_argument("--count", type=int, default=600, help="how many faults to seed")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--most-ms", type=float, default=3, help="leave out slower models")
+    parser.add_argument("--most-ms", type=float, default=4, help="leave out slower models")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", circleopt.CircleOptWarning)
     totals, used, seen = Counter(), set(), set()

@@ -69,7 +69,7 @@ class Allowance(NamedTuple):
     typical: Array | None = None
     spread: Spread | None = None
     peers: Sequence[Spread] = ()
-    """The spreads of all calls like this one, if the model rounds to steps. One flipped rounding
+    """The spreads of this call and any like it, if the model is quantized. One flipped rounding
     moves a few elements much, so those runs show how far, but not which."""
     step: float = 0
     """One step of a quantized output, if the two sides round it in their own ways."""

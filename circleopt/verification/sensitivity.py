@@ -142,7 +142,9 @@ class Sensitivity:
                 found.append(Difference(0.0, 0))
                 continue
             spread = spreads[index] if spreads else None
-            peers = [s[index] for (p, _), s in session.spreads.items() if p == precision]
+            peers = [spread] if spread else []
+            if precision.steps:  # then every call has flipped roundings, and is like the others
+                peers = [s[index] for (p, _), s in session.spreads.items() if p == precision]
             unknown = self.failure is not None
             allowance = Allowance(
                 typical=session.typical[index] if session.typical else None,
