@@ -16,6 +16,7 @@ from circleopt.report.html.charts import bars, memory_chart, ribbon
 from circleopt.report.html.drawing import Drawing, kind, tensor_name
 from circleopt.report.html.history import Fate, History
 from circleopt.report.html.markup import Content, Markup, left_out, note, shortened, table, tag
+from circleopt.report.html.quantization import quantization_section
 from circleopt.report.inspection import byte_text, count_text, inspect
 from circleopt.report.summary import Figures, Summary, transposed_bytes
 from circleopt.rewriting.internal import without_internal
@@ -46,6 +47,7 @@ def render(history: History, summary: Summary, title: str = "Optimization report
     sections: dict[str, Content] = {
         "Verification": None if summary.verdict is None else _verification(summary.verdict),
         "Target": None if summary.target is None else _target(summary.target),
+        "Quantization": summary.quantization and quantization_section(summary.quantization),
         "Graph": _graphs(before, after, drawing),
         "Operators": _histogram(before, after),
         "Passes": _passes(summary, history.passes, fates),
