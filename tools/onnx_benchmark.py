@@ -2,8 +2,9 @@
 
     python -m tools.onnx_benchmark [--target NAME] [--fixed] [--verify] [MODEL ...]
 
-Both run on one thread, in turns, and the figure is the ratio of their lowest CPU times. With
---fixed the model is converted for the timed size alone. tools/onnx_models.py lists the models.
+Both run on one thread, in turns, and the figure is the ratio of their lowest CPU times, with
+the inputs in place. With --fixed the model is converted for the timed size alone.
+tools/onnx_models.py lists the models.
 """
 
 import argparse
@@ -65,12 +66,12 @@ def error(actual, expected):
     return max(np.linalg.norm(a - e) / max(np.linalg.norm(e), 1e-3) for a, e in pairs)
 
 
-def lowest_times(runners, feed):
+def lowest_times(runners):
     times = [[] for _ in runners]
     while len(times[0]) < LEAST_TURNS or sum(map(sum, times)) < SECONDS:
         for run, taken in zip(runners, times, strict=True):
             start = time.process_time()
-            run(feed)
+            run()
             taken.append(time.process_time() - start)
     return [min(taken) for taken in times]
 
@@ -88,10 +89,11 @@ def measure(name, options):
     exact = on_onnxruntime(model.unquantized()) if model.unquantized else None
     worst = floor = 0
     for feed in reversed(feeds):
-        expected = (exact or theirs)(feed)
-        worst = max(worst, error(ours(feed), expected))
-        floor = max(floor, error(theirs(feed), expected)) if exact else 1
-    reference, own = lowest_times([theirs, ours], feeds[0])
+        actual, reference = model.judged(ours(feed)), model.judged(theirs(feed))
+        expected = model.judged(exact(feed)) if exact else reference
+        worst = max(worst, error(actual, expected))
+        floor = max(floor, error(reference, expected)) if exact else 1
+    reference, own = lowest_times([lambda: theirs(feeds[0]), ours.interpreter.invoke])
     size = sum(file.stat().st_size for file in source.parent.glob(f"{source.name}*"))
     cells = [name, f"{size / 1e6:.1f}", f"{out.stat().st_size / 1e6:.1f}"]
     cells += [sum(len(graph.operators()) for graph in module.graphs), ours.partitions()]

@@ -1,11 +1,14 @@
 """The trained models of tools/onnx_benchmark.py: where each comes from, and what it is fed.
 
 Published files are downloaded or read from the packages `rapidocr` and `silero-vad`, which can be
-installed without their dependencies. Variants are made with onnxruntime's own tools.
+installed without their dependencies. Variants are made with onnxruntime's own tools, and the rest
+is exported by tools/onnx_export.py, in the Python that CIRCLEOPT_TORCH_PYTHON names or in this one.
 """
 
 import importlib.util
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +32,8 @@ class Model(NamedTuple):
     """Of the norm of the difference from onnxruntime, over the output's norm."""
     unquantized: Callable[[], Path] | None = None
     """With this, both are held against it, and the tolerance is for the ratio of their errors."""
+    judged: Callable[[list], list] = list
+    """What is compared of the outputs."""
 
 
 def hub(repository, name):
@@ -61,6 +66,12 @@ def made(name, make, *sources):
         return path
 
     return cached
+
+
+def exported(name):
+    python = os.environ.get("CIRCLEOPT_TORCH_PYTHON", sys.executable)
+    command = [python, Path(__file__).with_name("onnx_export.py"), name]
+    return made(name, lambda path: subprocess.run([*command, path], check=True))
 
 
 def halved(source, path):
@@ -105,6 +116,22 @@ def tokens(batch, length):
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
+def cached_tokens(batch, new, past):
+    feed = {
+        "input_ids": rng(0).integers(1000, 20000, (batch, new)),
+        "attention_mask": np.ones((batch, past + new), np.int64),
+        "position_ids": np.tile(np.arange(past, past + new), (batch, 1)),
+    }
+    for index in range(60):
+        name = f"past_key_values.{index // 2}.{('key', 'value')[index % 2]}"
+        feed[name] = rng(index).standard_normal((batch, 3, past, 64), np.float32)
+    return feed
+
+
+def noise(*shape):
+    return {"x": rng(0).standard_normal(shape, np.float32)}
+
+
 def page(batch, height, width, seed=0):
     """Rows of dark strokes on white, which a detector takes for text."""
     strokes = rng(seed).random((batch, 1, height // 4, width // 2)) < 0.45
@@ -126,9 +153,16 @@ def phonemes(batch, length):
 
 
 def styled_phonemes(length):
-    style = rng(1).normal(0, 0.1, (1, 256)).astype(np.float32)
-    ids = rng(0).integers(43, 69, (1, length))
+    style = np.zeros((1, 256), np.float32)
+    ids = np.pad(rng(0).integers(43, 69, (1, length)), [(0, 0), (1, 1)])
     return {"input_ids": ids, "style": style, "speed": np.float32([1])}
+
+
+def spectrum(outputs):
+    """Quantization noise moves the phase and length of a waveform, but not how it sounds."""
+    sound = outputs[0].reshape(-1)
+    frames = sound[: len(sound) // 128 * 128].reshape(-1, 128) * np.hanning(128)
+    return [np.abs(np.fft.rfft(frames)).mean(0) ** 0.5]
 
 
 minilm = hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -143,6 +177,9 @@ MODELS = {
     "minilm-fp16": Model(made("minilm-fp16", halved, minilm), tokens, SENTENCES, 0.01),
     "minilm-int4": Model(made("minilm-int4", four_bits, minilm), tokens, SENTENCES, 1.1, minilm),
     "minilm-fused": Model(made("minilm-fused", bert_fused, minilm), tokens, SENTENCES),
+    "smollm2": Model(exported("smollm2"), cached_tokens, ((1, 1, 511), (2, 5, 0))),
+    "dinov2": Model(exported("dinov2"), noise, ((1, 3, 224, 224), (2, 3, 224, 224))),
+    "whisper-encoder": Model(exported("whisper"), noise, ((1, 80, 3000), (2, 80, 3000))),
     "ocr-detector": Model(detector, page, PAGES),
     "ocr-detector-qdq": Model(
         made("ocr-detector-qdq", static_int8, detector), page, PAGES, 1.25, detector
@@ -162,6 +199,8 @@ MODELS = {
         hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
         styled_phonemes,
         ((12,), (5,)),
-        0.2,
+        1.5,
+        hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        spectrum,
     ),
 }
