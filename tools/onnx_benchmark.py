@@ -106,6 +106,8 @@ def measure(name, options):
     if options.verify:
         verdict = circleopt.verify(source, out)
         cells.append("passes" if verdict.ok else "fails")
+        if not verdict.ok:
+            print(verdict, file=sys.stderr)
         matches &= verdict.ok
     return cells, own / reference, matches
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, defs
 
+from circleopt.analysis.constants import stored_constant
 from circleopt.errors import ModelError, warn
 from circleopt.formats.onnx.conversion import Conversion
 from circleopt.formats.onnx.high_ranks import lower_high_ranks
@@ -20,7 +21,7 @@ from circleopt.formats.onnx.stored_sizes import store_workable_sizes
 from circleopt.formats.onnx.table import definition
 from circleopt.graph import Graph
 from circleopt.module import Module, Signature
-from circleopt.nodes import Const, FullyConnected, Gather, Input, Multiple, Node, Output
+from circleopt.nodes import FullyConnected, Gather, Input, Multiple, Node, Output
 
 MAX_INLINED_NODES = 1_000_000
 
@@ -103,16 +104,15 @@ def _inlined_size(
 
 def _tie_tables(graph: Graph) -> None:
     """Exporters store a tied output layer apart, transposed. Here it equals its table again."""
-    tables = {n.x: None for n in graph.nodes if isinstance(n, Gather) and isinstance(n.x, Const)}
+    gathered = (stored_constant(n.x) for n in graph.nodes if isinstance(n, Gather))
+    tables = list(dict.fromkeys(filter(None, gathered)))
     for layer in [n for n in graph.nodes if isinstance(n, FullyConnected)] if tables else ():
-        weights = layer.weights
-        for table in tables:
-            alike = (
-                isinstance(weights, Const) and table is not weights and table.type == weights.type
-            )
-            if alike and isinstance(weights, Const) and table.data.same_bytes(weights.data):
-                graph.replace(weights, table)
-                break
+        if (weights := stored_constant(layer.weights)) and weights not in tables:
+            alike = (table for table in tables if table.type == weights.type)
+            if same := next(
+                (table for table in alike if table.data.same_bytes(weights.data)), None
+            ):
+                graph.replace(weights, same)
 
 
 def _name_tensors(graph: Graph, names: Mapping[Node, str]) -> None:

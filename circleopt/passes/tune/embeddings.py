@@ -31,8 +31,12 @@ def use_embedding_lookup(n: op.Gather, context: Context) -> bool:
         flat := reshape(indices, [dim.mul(*shape[:-1])])
     ):
         return False
-    rows = dynamic_reshape(typed(op.EmbeddingLookup(flat, table)), shape, indices)
-    if rows is None or not context.permits(n, unattached([typed(rows)])):
+    lookup = typed(op.EmbeddingLookup(flat, table))
+    if (rows := dynamic_reshape(lookup, shape, indices)) is None:
         return False
-    graph.replace(n, rows)
+    # An accelerator that leaves the Gather to the host loses nothing by the Reshapes.
+    judged = [lookup] if context.target.faults(n) else unattached([typed(rows)])
+    if not context.permits(n, judged):
+        return False
+    graph.replace(n, typed(rows))
     return True

@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import circleopt
 from circleopt.errors import CircleOptWarning
-from tests.formats.onnx.support import assert_matches, expected_of, feed, floats, model_of
+from tests.formats.onnx.support import assert_matches, expected_of, feed, floats, load, model_of
 from tests.support import assert_same_values, op_counts, run, to_bytes
 
 CASES = Path(__file__).with_name("cases")
@@ -122,6 +122,21 @@ def test_tied_weights_are_stored_once(weights):
         model_of(f"(int64[N] ids) => (float[] y) {{ {body} }}", **constants), {"N": 3}
     )
     assert len(to_bytes(module)) < 1.1 * table.nbytes
+
+
+def test_a_batch_of_sequences_is_looked_up_too():
+    body = "e = Gather(table, ids) y = MatMul(e, w)"
+    text = f"(int64[N,S] ids) => (float[] y) {{ {body} }}"
+    module = load(model_of(text, table=floats(256, 16), w=floats(16, 4)))
+    circleopt.convert(module, "tflite")
+    circleopt.optimize(module)
+    assert "EmbeddingLookup" in op_counts(module)
+
+
+def test_half_precision_tied_weights_are_stored_once():
+    table = floats(1024, 32).astype(np.float16)
+    text = "(int64[N] ids) => (float16[] y) { e = Gather(table, ids) y = MatMul(e, copy) }"
+    assert len(to_bytes(load(model_of(text, table=table, copy=table.T)))) < 1.1 * table.nbytes
 
 
 @pytest.mark.parametrize(
