@@ -2,11 +2,13 @@
 
 `vision` needs Pillow, and a folder with the JPEG files of EliSchwartz/imagenet-sample-images.
 `--peer` is the Python of an environment with ai-edge-quantizer; without it, only the models with
-recorded figures are compared. `text` needs tokenizers and huggingface_hub.
+recorded figures are compared. `text` needs huggingface_hub.
 """
 
 import argparse
 import csv
+import json
+import re
 import subprocess
 import tempfile
 import time
@@ -122,14 +124,13 @@ def least_time(run):
 def text_rows(arguments, scratch):
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-    tokenizer.no_padding()
+    tokenizer = json.loads(Path(hf_hub_download(MINILM, "tokenizer.json")).read_bytes())
     source = hf_hub_download(MINILM, "onnx/model.onnx")
     feeds = []
     for sentence in (f"{subject} {rest}" for rest in PREDICATES for subject in SUBJECTS):
-        ids = np.int64([tokenizer.encode(sentence).ids])
+        words = ["[CLS]", *re.findall(r"\w+|\S", sentence.lower()), "[SEP]"]  # each is one token
+        ids = np.int64([[tokenizer["model"]["vocab"][word] for word in words]])
         feeds.append({"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
     calibration, test = feeds[:16], feeds[16:]
     options = onnxruntime.SessionOptions()

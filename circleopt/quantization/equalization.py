@@ -5,6 +5,7 @@ The layers that give a tensor multiply each channel by a factor, and those that 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeGuard
 
@@ -14,14 +15,20 @@ from circleopt import nodes as op
 from circleopt.analysis.activations import activation_of
 from circleopt.analysis.shapes import shape_of
 from circleopt.graph import Graph
-from circleopt.nodes import Act, Node
+from circleopt.nodes import Act, Const, Node
 from circleopt.passes.fuse.affine import Affine
 from circleopt.passes.fuse.commute_affine import COMMUTING, commuted
-from circleopt.passes.fuse.weights import can_copy, followed_by, preceded_by
-from circleopt.quantization.layers import Layer, as_matrix, is_layer, row_count, weights_of
+from circleopt.passes.fuse.weights import along, can_copy, per_input, with_weights
+from circleopt.quantization.layers import (
+    Layer,
+    as_matrix,
+    is_layer,
+    row_axis,
+    row_count,
+    weights_of,
+)
 from circleopt.quantization.specification import activations_of
 from circleopt.quantization.statistics import Channels
-from circleopt.shape_infer import typed
 from circleopt.types.dtype import Array
 
 _FILL = 0.9  # an exponent: the narrower a channel was, the more room it keeps for new inputs
@@ -95,11 +102,24 @@ def equalize(graph: Graph, groups: list[Group], seen: Mapping[Node, Channels]) -
             factors.update(dict.fromkeys(group.tensors, _factors(group, seen)))
     layers = [n for n in graph.operators() if is_layer(n) and (n in factors or n.x in factors)]
     for n, before, after in [(n, factors.get(n.x), factors.get(n)) for n in layers]:
-        new = n if before is None else preceded_by(n, n.x, Affine(1 / before))
-        new = new if new is None or after is None else followed_by(new, Affine(after))
-        assert new is not None
-        if new is not n:
-            graph.replace(n, typed(new.with_fields(type=n.type)))
+        graph.replace(n, _rescaled(n, before, after))
+
+
+def _rescaled(n: Layer, before: Array | None, after: Array | None) -> Node:
+    """The layer for an operand and a result that are stretched by these factors.
+
+    The float passes' folds won't do: they decline uneven factors, and some that move a last bit.
+    """
+    weights, bias = weights_of(n), n.bias
+    inward = None if before is None else per_input(n, (1 / before).astype(np.float32))
+    outward = (
+        None if after is None else along(after.astype(np.float32), row_axis(n), len(weights.shape))
+    )
+    factors = [each for each in (inward, outward) if each is not None]
+    scaled = Const.computed(weights.type, lambda: math.prod(factors, start=weights.array))
+    if isinstance(bias, Const) and after is not None:
+        bias = Const((bias.array.reshape(-1) * after).astype(np.float32), name=bias.name)
+    return with_weights(n, scaled.with_fields(name=weights.name), bias=bias, type=n.type)
 
 
 def _factors(group: Group, seen: Mapping[Node, Channels]) -> Array:

@@ -155,7 +155,7 @@ def _scaled_quantization(old: Quantization | None, factor: Array) -> Quantizatio
     )
 
 
-def _along(vector: Array, axis: int, rank: int) -> Array:
+def along(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape([-1 if each == axis else 1 for each in range(rank)])
 
 
@@ -169,7 +169,7 @@ def followed_by(n: Layer, f: Affine) -> Layer | None:
         return None
     weights: Node | None = weights_of(n)
     if weights and f.scales:
-        weights = scaled_weights(n, _along(f.scale, output_axis(n), weights.type.rank or 0))
+        weights = scaled_weights(n, along(f.scale, output_axis(n), weights.type.rank or 0))
     if weights is None:
         return None
     return with_weights(
@@ -193,7 +193,7 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
     # A kernel with integer weights rounds its operand, so it must be given the same one.
     if not weights or weights.type.dtype is not DType.FLOAT32 or not is_plain(n):
         return None
-    if (spread := f.mapped(lambda part: _per_input(n, part))) is None:
+    if (spread := f.mapped(lambda part: per_input(n, part))) is None:
         return None
     shape, bias = weights.type.static_shape or (), n.bias
     if f.shifts:
@@ -222,7 +222,7 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
     return with_weights(n, weights, x=x, bias=bias) if weights else None
 
 
-def _per_input(n: Layer, values: Array) -> Array | None:
+def per_input(n: Layer, values: Array) -> Array | None:
     """Numbers for the operand's channels, laid out to broadcast against the weights."""
     shape = weights_of(n).type.static_shape or ()
     if values.ndim != 1:
