@@ -6,24 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from circleopt.errors import printable
+from circleopt.verification.verdict import OutputError
 
 Origin: TypeAlias = Literal["held-out", "calibration", "seeded"]
-
-
-class OutputError(NamedTuple):
-    signature: str | None
-    position: int
-    name: str
-    error: float
-    """The norm of the difference over the float output's; for integers, the share that differ."""
-    top1_agreement: float | None
-    """The share of rows whose largest element is at the same place, for a float output."""
-
-    @property
-    def label(self) -> str:
-        name = printable(self.name) or f"output {self.position}"
-        return name if self.signature is None else f"{printable(self.signature)}/{name}"
 
 
 class LayerError(NamedTuple):

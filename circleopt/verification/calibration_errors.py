@@ -14,11 +14,11 @@ import numpy as np
 from circleopt.module import Module
 from circleopt.nodes import Node
 from circleopt.quantization.specification import to_real, to_stored
-from circleopt.report.quantization import OutputError
 from circleopt.types.dtype import Array
 from circleopt.verification.calibration import loaded, observe
 from circleopt.verification.calibration_data import Sample, entries_of
 from circleopt.verification.staging import Stage
+from circleopt.verification.verdict import OutputError
 
 _LARGEST_ANSWER = 1e30  # past this an answer is a mask, and would hide every other
 

@@ -17,6 +17,23 @@ _HEADLINES = {
 }
 
 
+class OutputError(NamedTuple):
+    """What quantization did to one output."""
+
+    signature: str | None
+    position: int
+    name: str
+    error: float
+    """The norm of the difference over the float output's; for integers, the share that differ."""
+    top1_agreement: float | None
+    """The share of rows whose largest element is at the same place, for a float output."""
+
+    @property
+    def label(self) -> str:
+        name = printable(self.name) or f"output {self.position}"
+        return name if self.signature is None else f"{printable(self.signature)}/{name}"
+
+
 class OutputCheck(NamedTuple):
     """One output, in the call that failed, or else in the ordinary call with the largest error."""
 
