@@ -81,7 +81,8 @@ def default_target(module: Module) -> Combined:
     accelerators = (each for each in others if each.name in _ACCELERATORS and each not in whole)
     partly = [each for each in accelerators if not all(map(each.faults, layers))]
     tolerated = {each: risks[each] or set() for each in whole}
-    tolerated |= {each: {*each.fault_kinds(module)} for each in partly}
+    if not module.imported:  # no accelerator has run a literal lowering, so it sets no standard
+        tolerated |= {each: {*each.fault_kinds(module)} for each in partly}
     return Combined([owner, *whole, *partly], LITERT_CPU, whole, tolerated)
 
 
