@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 from circleopt import nodes as op
 from circleopt.analysis.constants import values
 from circleopt.nodes import Node
-from circleopt.types import Dim, DType, Shape
+from circleopt.types import Dim, DType, Expr, Shape, dim
 
 
 def known_shape(node: Node) -> Shape | None:
@@ -44,3 +46,22 @@ def shape_of(node: Node) -> Shape:
 
 def rank_of(node: Node) -> int:
     return len(node.type.shape or ())
+
+
+def placeholders(inputs: Iterable[Node]) -> dict[str, int]:
+    """The size that the inputs store in the file for each named axis."""
+    found = {}
+    for node in inputs:
+        stored = node.extras.get("stored_shape", {}).get("shape") or ()
+        for size, placeholder in zip(shape_of(node), stored, strict=False):
+            if isinstance(size, Expr):
+                found[str(size)] = placeholder
+    return found
+
+
+def at_placeholders(shape: Iterable[Dim], given: Mapping[str, int]) -> tuple[int, ...]:
+    """A shape as a file stores it: each named axis has its `given` size, or else 1."""
+    sizes = (
+        dim.substitute(s, {name: given.get(name, 1) for name in dim.symbols(s)}) for s in shape
+    )
+    return tuple(size if isinstance(size, int) and size >= 0 else 1 for size in sizes)

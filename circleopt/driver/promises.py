@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 from circleopt.driver.memory import fits_by_plan
 from circleopt.driver.stages import Plan, run_stages
+from circleopt.errors import warn
 from circleopt.module import Module
 from circleopt.nodes import Node
+from circleopt.passes.legalize.outputs import aliased_outputs, separate_outputs
 from circleopt.passes.simplify.infer_shapes import infer_shapes
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.internal import without_internal
-from circleopt.rewriting.runner import Pass, PhaseListener
+from circleopt.rewriting.runner import NoFixpointError, Pass, PhaseListener
 from circleopt.targets.selection import Combined
 from circleopt.targets.target import Target
 
@@ -40,6 +42,15 @@ def operator_kinds(module: Module) -> Counter[str]:
     return Counter(n.code for graph in module.graphs for n in graph.nodes if n.code)
 
 
+def _as_saved(module: Module) -> Module:
+    """Saving adds a Reshape for an output whose tensor has another name already."""
+    module = without_internal(module)
+    if any(map(aliased_outputs, module.entry_graphs())):
+        for graph in (module := module.copy()).entry_graphs():
+            separate_outputs(graph)
+    return module
+
+
 class _Outcome(NamedTuple):
     plan: Plan
     changes: Counter[str]
@@ -56,20 +67,31 @@ class GuardedRun:
         self, module: Module, target: Combined, listeners: Callable[[], Sequence[PhaseListener]]
     ) -> None:
         self.module, self.target, self.listeners = module, target, listeners
-        stored = without_internal(module)
+        stored = _as_saved(module)
         self.operators = operator_kinds(stored)
         self.memory = target.firmware.memory if target.firmware else None
         self.budget = self.memory(stored) if self.memory else 0
         self.tolerated = target.tolerated
-        self.undo = module.checkpoint() if self.tolerated else None
+        self.undo = module.checkpoint()
         self.attempts, self.binds_sizes = 0, False
 
     def run(self, plan: Plan) -> Counter[str]:
         """Run the plan, less what breaks a promise. Returns how many changes each pass made."""
+        try:
+            return self._run(plan)
+        except NoFixpointError as error:
+            # Running on the device matters more than what any one pass gains.
+            rivals = [p.name for p in (*plan.general, *plan.tune) if p.name in error.passes]
+            if not rivals or "legalize" not in error.passes:
+                raise
+            warn(f"skipped {', '.join(rivals)}, which kept undoing what the target needs")
+            return self.run(plan.without(rivals))
+
+    def _run(self, plan: Plan) -> Counter[str]:
         first = self._with_earned_kinds(plan)
-        if not self.undo or not first.changes or self._keeps_promises():
+        if not self.tolerated or not first.changes or self._keeps_promises():
             return first.changes
-        if rejecting := self._new_faults():
+        if rejecting := self._wronged(_as_saved(self.module)):
             repairs = {each: self.tolerated[each] for each in rejecting}
             repaired = self._with_earned_kinds(first.plan._replace(repairs=repairs))
             if repaired.operators != self.operators and self._keeps_promises():
@@ -87,7 +109,7 @@ class GuardedRun:
         return Counter()
 
     def _attempt(self, plan: Plan) -> _Outcome:
-        if self.attempts and self.undo:
+        if self.attempts:
             self.undo()
         self.attempts += 1
         context, tally = Context(self.module.graphs, self.target), Tally()
@@ -122,13 +144,22 @@ class GuardedRun:
         return not self.memory or self.memory(self.module) <= self.budget
 
     def _keeps_promises(self) -> bool:
-        if self._new_faults():
+        saved = _as_saved(self.module)
+        if self._wronged(saved) or self._links_more_for_nothing(saved):
             return False
-        return self._fits_memory() or fits_by_plan(self.module, self.target, self.budget)
+        if not self.memory or self.memory(saved) <= self.budget:
+            return True
+        return fits_by_plan(self.module, self.target, self.budget)
 
-    def _new_faults(self) -> list[Target]:
-        return [
-            each
-            for each, kinds in self.tolerated.items()
-            if not kinds.issuperset(each.fault_kinds(self.module))
-        ]
+    def _links_more_for_nothing(self, saved: Module) -> bool:
+        """Forbidding a kind does not stop saving, or a repair, from adding it."""
+        if self.target.firmware in (None, self.target.lead):
+            return False
+        operators = operator_kinds(saved)
+        new = operators.keys() - self.operators.keys()
+        return bool(new) and operators.total() >= self.operators.total()
+
+    def _wronged(self, saved: Module) -> list[Target]:
+        """The targets that find a kind of fault which the input did not have."""
+        tolerated = self.tolerated.items()
+        return [each for each, kinds in tolerated if not kinds.issuperset(each.fault_kinds(saved))]

@@ -21,6 +21,7 @@ from circleopt.rewriting.context import Context
 from circleopt.rewriting.internal import expand_internal_operators
 from circleopt.rewriting.runner import Pass, PhaseListener, PhaseRunner
 from circleopt.shape_infer.arrays import suits
+from circleopt.shape_infer.resizing import may_be_resized
 from circleopt.targets.target import Target
 
 _WORTH_FIXING = 0.95  # of the cost
@@ -115,7 +116,7 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
 
 def _resized_callees(graph: Graph) -> Iterator[Graph]:
     for node in graph.nodes:
-        if node.subgraph_options and any(x and x.type.is_resizable for x in node.operands):
+        if node.subgraph_options and any(map(may_be_resized, node.operands)):
             yield from node.subgraphs
 
 

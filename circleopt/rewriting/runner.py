@@ -8,7 +8,7 @@ not what the graph does.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from heapq import heappop, heappush
 from inspect import signature
@@ -71,6 +71,13 @@ class PhaseStrategy(Enum):
     """After any change, go back to the first pass."""
     SATURATE = "saturate"
     """Run whole rounds of all the passes."""
+
+
+class NoFixpointError(InternalError):
+    def __init__(self, changes: int, passes: Sequence[str]) -> None:
+        names = ", ".join(passes)
+        super().__init__(f"no fixpoint after {changes} changes: {names} keep undoing each other")
+        self.passes = passes
 
 
 class PhaseListener:
@@ -227,10 +234,7 @@ class _Phase:
         self.sweeps.clear()
         self.recent.append(current.name)
         if self.changes > self.budget:
-            names = ", ".join(dict.fromkeys(self.recent))
-            raise InternalError(
-                f"no fixpoint after {self.changes} changes: {names} keep undoing each other"
-            )
+            raise NoFixpointError(self.changes, list(dict.fromkeys(self.recent)))
         self._wake(self.journal)
         self.journal.clear()
         for listener in self.listeners:

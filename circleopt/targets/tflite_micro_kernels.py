@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from circleopt import nodes as op
+from circleopt.analysis.shapes import at_placeholders, placeholders, shape_of
 from circleopt.nodes import Node
 from circleopt.nodes.base import OPERATORS
 from circleopt.targets.constraints import sizes
-from circleopt.types import DType
+from circleopt.types import DType, dim
 
 POINTER = 8
 EVAL_TENSOR = 24
@@ -93,16 +94,19 @@ _STATES: dict[type, int] = _by_class(_STATE)
 def stored_sizes(tensor: Node) -> tuple[int, ...]:
     """The shape in the file. The runtime knows no other, whatever the signature says."""
     shape = sizes(tensor)
-    if "stored_shape" in tensor.extras and None in (tensor.type.shape or ()):
+    if None not in map(dim.declared, shape_of(tensor)):
+        return shape
+    if "stored_shape" in tensor.extras:
         stored: tuple[int, ...] = (tensor.extras["stored_shape"] or {}).get("shape") or ()
         if len(stored) == len(shape) and min(stored) >= 0:
             return stored
-    return shape
+    given = placeholders(tensor.graph.inputs if tensor.graph else ())
+    return at_placeholders(map(dim.as_declared, shape_of(tensor)), given)
 
 
 def tensor_bytes(tensor: Node) -> int:
     dtype = tensor.type.dtype
-    if dtype in _ELEMENT_BYTES or "stored_shape" in tensor.extras:
+    if dtype in _ELEMENT_BYTES or tensor.type.static_shape is None:
         return _elements(tensor) * _ELEMENT_BYTES.get(dtype, dtype.bits // 8)
     return tensor.type.byte_count()
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from circleopt.analysis.shapes import at_placeholders
 from circleopt.formats.flatbuffer.decode import detached
 from circleopt.formats.flatbuffer.dialect import Record
-from circleopt.types import DType, Quantization, StoredTensor, Type, dim
+from circleopt.types import DType, Quantization, StoredTensor, Type
 
 TENSOR_REFERENCES = ("scales", "zero_points")
 _VERBATIM = ("is_variable", "sparsity", "compression_type", "variant_tensors")
@@ -130,12 +131,7 @@ def _shape_fields(
             "shape": signature,
             "shape_signature": signature if "static_signature" in habits else None,
         }
-    sizes = [
-        dim.substitute(size, {name: axis_sizes.get(name, 1) for name in dim.symbols(size)})
-        for size in type.shape
-    ]
-    shape = tuple(size if isinstance(size, int) and size >= 0 else 1 for size in sizes)
-    return {"shape": shape, "shape_signature": signature}
+    return {"shape": at_placeholders(type.shape, axis_sizes), "shape_signature": signature}
 
 
 def _describes(stored: Record, signature: tuple[int, ...]) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from circleopt.analysis.shapes import placeholders
 from circleopt.errors import ModelError
 from circleopt.formats.flatbuffer import index_metadata, own_metadata, trailer
 from circleopt.formats.flatbuffer.dialect import DEFAULT_VERSIONS, Record, dialect
@@ -17,7 +18,7 @@ from circleopt.graph import Graph
 from circleopt.module import Metadata, Module
 from circleopt.nodes import Const, Custom, Encoded, Leaf, Node, Opaque, Output
 from circleopt.targets.versions import required_version
-from circleopt.types import Blob, DType, Expr, StoredTensor
+from circleopt.types import Blob, DType, StoredTensor
 
 MAX_INLINE_BYTES = (1 << 31) - (128 << 20)  # a flatbuffer ends at 2 GiB; the rest is for tables
 SMALL_BUFFER_BYTES = 1024  # always inline: runtimes read shapes and axes while parsing
@@ -193,7 +194,7 @@ class _GraphWriter:
     def __init__(self, file: _Writer, graph: Graph) -> None:
         self.file, self.graph = file, graph
         self.habits = file.module.extras.get("habits", ())
-        self.axis_sizes = _axis_sizes(graph)
+        self.axis_sizes = placeholders(graph.inputs)
         self.info = own_metadata.SubgraphInfo(graph.attributes, {})
         self.plain_records: dict[object, tuple[Record, bool]] = {}
         order = graph.ordered()
@@ -319,14 +320,3 @@ class _GraphWriter:
                 [indices[g] for g in callee] if isinstance(callee, tuple) else indices[callee]
             )
         return options
-
-
-def _axis_sizes(graph: Graph) -> dict[str, int]:
-    """The placeholder size that the inputs store for each named axis."""
-    sizes = {}
-    for node in graph.inputs:
-        stored = node.extras.get("stored_shape", {}).get("shape") or ()
-        for size, placeholder in zip(node.type.shape or (), stored, strict=False):
-            if isinstance(size, Expr):
-                sizes[str(size)] = placeholder
-    return sizes

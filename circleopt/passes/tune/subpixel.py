@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.slices import Section, Span
 from circleopt.analysis.windows import Window
+from circleopt.builder.movement import sliced
 from circleopt.nodes import Const, Node, Padding, i32
 from circleopt.passes.fuse.activations import with_activation_of
 from circleopt.passes.fuse.affine import f32, read_once
@@ -38,7 +40,8 @@ def _subpixel(
     height, width = (n.type.shape or ())[1:3]
     if result.type.shape and result.type.shape[1:3] == (height, width):
         return result
-    return op.Slice(result, i32([0, *starts, 0]), i32([-1, height, width, -1]))
+    rows = Section.whole(result).with_span(1, Span(starts[0], height))
+    return sliced(rows.with_span(2, Span(starts[1], width)))
 
 
 def _padded(x: Node, margins: Sequence[Sequence[int]]) -> Node:
