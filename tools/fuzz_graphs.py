@@ -24,13 +24,7 @@ from tests.fuzzing.graphs import random_module
 from tests.fuzzing.promises import DEFAULT, Subject, exact_passes, optimize
 from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ON_CPU, ONERT
 from tests.fuzzing.shrinking import shrunk
-from tests.targets.promises import breach
-
-
-def first_breach(subject, selection):
-    if selection in BUILT_IN:
-        return breach(subject, selection)
-    return next(subject.breaches([selection]), None)
+from tests.targets.promises import first_breach
 
 
 def report(seed, subject, found):

@@ -32,6 +32,8 @@ Range: TypeAlias = tuple[float, float]
 
 ANY = RANGES[Act.NONE]
 
+_PASSING_NAN = (op.Elementwise, op.Movement, op.Out, op.Pool, op.Reduce, op.Resize, op.Rowwise)
+
 CLAMP_RANGES: dict[type[Node], Range] = {
     op.Relu: (0, inf), op.Relu6: (0, 6), op.ReluN1To1: (-1, 1), op.Relu0To1: (0, 1),
 }  # fmt: skip
@@ -97,7 +99,7 @@ def may_be_raw_nan(n: Node, reach: int = 4) -> bool:
             return True
         case op.Selects():
             return may_be_raw_nan(n.x, reach)
-        case op.Elementwise() if reach > 0:
+        case _ if reach > 0 and isinstance(n, _PASSING_NAN):
             return any(x and may_be_raw_nan(x, reach - 1) for x in n.operands)
     return False
 

@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from circleopt.analysis.footprint import growth
 from circleopt.analysis.quantization import reinterprets
 from circleopt.analysis.slices import freezes_shape
+from circleopt.builder.movement import reshape_sizes
 from circleopt.errors import InternalError
 from circleopt.nodes import (
     BatchMatMul,
     Binary,
     Concatenation,
     Const,
+    Input,
     Multiple,
     Node,
     Out,
@@ -24,6 +26,7 @@ from circleopt.nodes import (
     Reshape,
     Slice,
     SplitV,
+    i32,
 )
 from circleopt.nodes.base import unattached
 from circleopt.rewriting.context import Context
@@ -73,15 +76,15 @@ def try_replace(
     if any(map(_stops_resizing, made)) and not any(map(_stops_resizing, gone)):
         return False
     copies = sum(map(_operators_to_copy, old.results, replacements))
-    # One Reshape is faster than the operator that it stands for, but firmware has to link it.
-    wasted = copies >= len(gone) and (copies > 1 or context.target.firmware) and not legalizing
-    if copies and (wasted or isinstance(old, Reshape)):
+    if copies and isinstance(old, Reshape):
+        return False
+    if copies >= len(gone) > 0 and not legalizing and not _is_free_copy(old, copies, context):
         return False
     if legalizing:
         accepted = all(context.runs(node, graph) for node in added)
     else:
         accepted = context.permits(old, added) and context.is_worthwhile(gone, made)
-        accepted = accepted and _suits_users(old, replacements, context)
+        accepted = accepted and suits_users(old, replacements, context)
     more = growth(gone, added, kept)
     if not accepted or not (legalizing or context.affords(more, gone, made)):
         return False
@@ -115,7 +118,7 @@ def _dying_with(old: Node, kept: set[Node | None]) -> list[Node]:
     return [node for node in found if node.code]
 
 
-def _suits_users(old: Node, replacements: Sequence[Node], context: Context) -> bool:
+def suits_users(old: Node, replacements: Sequence[Node], context: Context) -> bool:
     """A device may reject an operator for what it reads, such as the same tensor twice."""
     faults = context.target.faults
     for result, new in zip(old.results, replacements, strict=True):
@@ -168,6 +171,14 @@ def _operators_to_copy(result: Node, replacement: Node) -> int:
     taken |= {replacement.name} if replacement in replacement.graph.inputs else set()
     dynamic = sum(not isinstance(size, int) for size in replacement.type.shape or ())
     return 1 + (dynamic > 1) if taken - names else 0
+
+
+def _is_free_copy(old: Node, copies: int, context: Context) -> bool:
+    """One Reshape is faster than what it stands for, unless it must be linked or legalized."""
+    sizes = reshape_sizes(old.type.shape)
+    if copies > 1 or context.target.firmware or sizes is None:
+        return False
+    return not context.target.faults(typed(Reshape(Input(type=old.type), i32(sizes))))
 
 
 def _skips_a_barrier(old: Node, kept: set[Node | None]) -> bool:

@@ -11,9 +11,10 @@ from circleopt.nodes import Node
 from circleopt.targets import constraints as c
 from circleopt.targets.constraints import Reasons, at_most, sizes, within
 from circleopt.targets.target import Operators, Target
-from circleopt.types import DType
+from circleopt.types import DType, dim
 
 _STORED = c.dtype_list("f32 i8 u8 i16 i32 i64 u32 bool ggml_q4_0 ggml_q8_0")
+_SIZE_OPERANDS = ("begin", "end", "limit", "multiples", "shape", "size")
 _CUSTOM = (
     "AddV2", "All", "BatchMatMulV2", "BroadcastTo", "FusedBatchNormV3", "StatelessRandomUniform",
     "TFLite_Detection_PostProcess",
@@ -65,6 +66,20 @@ def _spares_outputs(n: Node) -> str | None:
         if x and not isinstance(x, op.Leaf) and c.is_output(x):
             return "it reads an output of the model, whose memory onert then reuses"
     return None
+
+
+@c.sometimes
+def _sized_ahead(n: Node) -> str | None:
+    """Where onert allocates the outputs, it needs their sizes before the run."""
+    settings = (getattr(n, name) for name in n.operand_names if name in _SIZE_OPERANDS)
+    computed = any(x and not c.is_constant(x) for x in settings)
+    if computed and _is_dynamic(n) and (not n.graph or any(map(_is_dynamic, n.graph.outputs))):
+        return "its size is computed at run time, so onert cannot allocate a dynamic output"
+    return None
+
+
+def _is_dynamic(tensor: Node) -> bool:
+    return None in map(dim.declared, tensor.type.shape or ())
 
 
 def _four_axes(n: Node) -> str | None:
@@ -165,6 +180,8 @@ _OPERATORS: Operators = {
     (op.Mean, op.Sum, op.ReduceMax, op.ReduceProd, op.ReduceAll, op.ReduceAny): [
         *(c.max_rank(4), c.constant("axes"), _reduction)
     ],
+    (op.BroadcastTo, op.Fill, op.Range, op.Reshape, op.ResizeBilinear, op.Slice, op.StridedSlice,
+     op.Tile): [_sized_ahead],
     op.BatchMatMul: [c.max_rank(4), _computed_left],
     op.BroadcastTo: [c.dtype_of("shape", "i32")],
     op.Comparison: [c.max_rank(4)],
@@ -184,7 +201,7 @@ _OPERATORS: Operators = {
     op.RmsNorm: [c.min_rank(3), c.max_rank(4)],
     op.RoPE: [_one_position],
     op.Select: [_whole_condition],
-    op.Slice: [c.max_rank(4)],
+    op.Slice: [c.no_scalar, c.max_rank(4)],
     op.SquaredDifference: [c.no_scalar, c.max_rank(4)],
     op.StridedSlice: [c.max_rank(5), c.all_bounds, *c.NO_IMPLIED_AXES],
     op.Tile: [c.dtype_of("multiples", "i32")],

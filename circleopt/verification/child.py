@@ -20,9 +20,9 @@ Result = TypeVar("Result")
 class RunError(CircleOptError):
     """A runtime refused a model, crashed on it or ran out of time."""
 
-    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+    def __init__(self, message: str, *, timed_out: bool = False, crashed: bool = False) -> None:
         super().__init__(message)
-        self.timed_out = timed_out
+        self.timed_out, self.crashed = timed_out, crashed
 
 
 class Child:
@@ -56,7 +56,7 @@ class Child:
             last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
             self._stop()
             message = ": ".join([f"the runtime {cause}", *last_line])
-            raise RunError(printable(message), timed_out=late) from None
+            raise RunError(printable(message), timed_out=late, crashed=not late) from None
         finally:
             timer.cancel()
         if failure:

@@ -29,7 +29,7 @@ _PROGRAMS = (
     (Style.ZERO, Style.ZERO),
 )
 _ENOUGH_VALUES, _MOST_ROUNDS = 64, 6  # a few numbers could miss a sign or a clamp by chance
-_MOST_REFUSALS = 48
+_MOST_REFUSALS, _MOST_CRASHES = 48, 6  # each crash costs a new process
 _SECONDS = 2.0  # of estimated work for the first calls at one size, though there are always two
 
 
@@ -89,7 +89,7 @@ def make_trials(
             trial = trial._replace(sizes=sizes)
         except RunError as error:
             refusals.append(error)
-            if error.timed_out:
+            if error.timed_out or sum(each.crashed for each in refusals) == _MOST_CRASHES:
                 break
         else:
             if free.axes and degenerate(trial):

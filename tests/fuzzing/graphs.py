@@ -2,7 +2,7 @@
 
 import circleopt
 from circleopt import Graph, Module, Signature
-from circleopt.nodes import Floor, Input, Output
+from circleopt.nodes import Add, Floor, Input, Output, Sub
 from circleopt.nodes.base import unattached
 from circleopt.shape_infer import infer_untyped, typed
 from circleopt.types import DType, Type
@@ -19,6 +19,10 @@ def random_module(random, most_steps=6):
     inputs = [node for node in unattached([*g.statements, *outputs]) if isinstance(node, Input)]
     ports = [Output(x, name=f"y{index}") for index, x in enumerate(outputs)]
     graph = Graph(inputs, ports, keep=g.statements)
+    for node in graph.operators():
+        if isinstance(node, Add | Sub) and node.type.dtype is DType.INT16:
+            # As converters do. The kernel for scales that are powers of two aborts on a broadcast.
+            graph.replace(node, node.with_fields(pot_scale_int16=False, type=node.type))
     for index, node in enumerate(graph.ordered()):
         if not isinstance(node, Output):
             graph.describe(node, name=f"{'x' if node in inputs else 't'}{index}")

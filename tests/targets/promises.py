@@ -1,10 +1,13 @@
 """What `--target` and `--partition` promise, as checks on any module."""
 
+import warnings
+
 import circleopt
+from circleopt.driver.promises import operator_kinds
 from circleopt.nodes import Cast, Shape, View
 from circleopt.report.fit import fixed_by
-from circleopt.targets.target import find_target, rejected
-from tests.fuzzing.feeds import DECLARED, DYNAMIC
+from circleopt.targets.target import BUILT_IN, find_target, rejected
+from tests.fuzzing.feeds import DECLARED, DYNAMIC, NOT_FINITE
 from tests.fuzzing.promises import Breach
 from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ONERT, XNNPACK
 
@@ -13,10 +16,19 @@ _DEVICES = {"litert-cpu": XNNPACK, "litert-gpu": GPU, "onert": ONERT, "tflite-mi
 _NOT_PROMISED = ("no new kind of operator for nothing", "no larger arena")
 
 
+def first_breach(subject, selection):
+    """The first promise that a target, a pass or DEFAULT breaks on a `Subject`, or None."""
+    if selection in BUILT_IN:
+        return breach(subject, selection)
+    return next(subject.breaches([selection]), None)
+
+
 def breach(subject, name):
     """The first promise that a target breaks on a `Subject`, or None."""
     try:
-        found = next(_faults(subject, find_target(name)), None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "skipped .* kept undoing")
+            found = next(_faults(subject, find_target(name)), None)
     except Exception as error:
         found = "no crash", f"{type(error).__name__}: {error}"
     return found and Breach(name, *found)
@@ -76,10 +88,16 @@ def _faults_of_result(subject, result, legalized=True, resizes=False, **options)
     runtimes = [each for each in subject.runtimes if each in (BUILTIN, XNNPACK, device)]
     for promise, detail in subject.faults_of_value(result, runtimes, resizes):
         concerns_it = device == XNNPACK or not detail.startswith(XNNPACK)
-        if concerns_it and not (legalized and promise in _NOT_PROMISED):
+        spreads_nan = NOT_FINITE in detail and _lost_transpose_conv(subject.module, saved)
+        if concerns_it and not (legalized and (promise in _NOT_PROMISED or spreads_nan)):
             yield promise, detail
     if subject.thorough and (again := circleopt.optimize(saved.copy(), **options).passes):
         yield "a fixpoint", f"a second run changed it: {again}"
+
+
+def _lost_transpose_conv(before, after):
+    """Its equivalent has zeros in its filter, which carry a NaN one pixel further."""
+    return "TRANSPOSE_CONV" in operator_kinds(before) - operator_kinds(after)
 
 
 def _faults_on_device(subject, result, device):

@@ -31,7 +31,11 @@ def outline_regions(module: Module, target: Target) -> int:
     outlined = 0
     for graph in _host_graphs(module):
         infer_untyped(graph)
-        regions, constants = _regions(graph, target)
+        on_host: set[Node] = set()
+        regions, constants = _regions(graph, target, on_host)
+        while leaving := {n for region in regions for n in _leaving_sizes(region, constants)}:
+            on_host |= leaving
+            regions, constants = _regions(graph, target, on_host)
         for region in regions:
             _outline(graph, region, constants, next(fresh), target.name)
         outlined += len(regions)
@@ -58,7 +62,9 @@ def _sources(node: Node) -> Iterator[Node]:
     return (x.op if isinstance(x, Out) else x for x in node.operands if x is not None)
 
 
-def _regions(graph: Graph, target: Target) -> tuple[list[list[Node]], set[Node]]:
+def _regions(
+    graph: Graph, target: Target, on_host: set[Node]
+) -> tuple[list[list[Node]], set[Node]]:
     """The regions in running order, and the nodes of which each region takes a copy.
 
     Those are the constants, and supported operators on them such as a weight's Dequantize.
@@ -73,6 +79,7 @@ def _regions(graph: Graph, target: Target) -> tuple[list[list[Node]], set[Node]]
             # State and control flow stay with the host, which keeps them in order.
             stateful = node.stateful
             supported = not (stateful or node.subgraph_options or target.faults(node))
+            supported = supported and node not in on_host
             if supported and constants.issuperset(_sources(node)):
                 constants.add(node)
                 continue
@@ -85,6 +92,18 @@ def _regions(graph: Graph, target: Target) -> tuple[list[list[Node]], set[Node]]
         if turn % 2:
             regions[turn].append(node)
     return [regions[turn] for turn in sorted(regions)], constants
+
+
+def _leaving_sizes(region: list[Node], constants: set[Node]) -> Iterator[Node]:
+    """LiteRT computes sizes while it allocates, and crashes on a function that returns one."""
+    inside, sizes = set(region), set()
+    for node in region:
+        if isinstance(node, op.Shape | op.Rank) or all(
+            x in sizes or x in constants for x in _sources(node)
+        ):
+            sizes.add(node)
+            if not all(inside.issuperset(result.users) for result in node.results):
+                yield node
 
 
 def _delay_side_branches(turns: dict[Node, int]) -> None:

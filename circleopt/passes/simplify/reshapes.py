@@ -20,7 +20,7 @@ from circleopt.nodes import Const, Node
 from circleopt.passes.simplify.regrouping import Form, regrouped
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import local_pass, rewrite
-from circleopt.rewriting.replace import try_replace
+from circleopt.rewriting.replace import suits_users, try_replace
 from circleopt.shape_infer import typed
 from circleopt.types import Shape
 
@@ -153,9 +153,14 @@ def _is_allowed(n: Node, form: Form, context: Context) -> bool:
         if x and not x.graph
     ]
     fits = replacement.type.shape == form.result
+    bypassed = [x for x in n.users if _is_view(x) and x.type.shape == form.result]
     slower = context.target.cost(replacement) > _SLOWER * context.target.cost(n)
     worthwhile = fits and not slower and context.is_worthwhile([n], [replacement])
-    return worthwhile and context.permits(n, map(typed, made))
+    return (
+        worthwhile
+        and context.permits(n, map(typed, made))
+        and all(suits_users(view, [replacement], context) for view in bypassed)
+    )
 
 
 def _take_form(n: Node, form: Form, context: Context) -> bool:
