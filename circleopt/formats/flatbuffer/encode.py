@@ -40,7 +40,8 @@ class _Layout(NamedTuple):
 def encode(model: Record, dialect: Dialect, compact: bool = False) -> bytes:
     """The tables of a model; their size is a multiple of ALIGNMENT.
 
-    With `compact`, equal tables and vectors are stored once, which takes longer.
+    With `compact`, equal tables and vectors are stored once, which takes longer. Equal zero points
+    always are: they take eight bytes for each channel of a weight or bias, and are mostly zeros.
     """
     encoder = _Encoder(dialect, compact)
     data = encoder.data
@@ -93,7 +94,9 @@ class _Encoder:
             value, offset = record[field.name], position + offset
             if type(value) is DeferredVector:
                 self.deferred.append((offset, value.distance))
-            elif self._compact and (field.kind in STRUCT_CODES or not field.vector):
+            elif field.name == "zero_point" or (
+                self._compact and (field.kind in STRUCT_CODES or not field.vector)
+            ):
                 key = repr((field.kind, bytes(value) if type(value) is memoryview else value))
                 self._shared.setdefault(key, (field, value, []))[2].append(offset)
             else:
