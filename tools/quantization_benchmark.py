@@ -1,176 +1,134 @@
-"""The error and size of quantized models: `python -m tools.quantization_benchmark vision|text`.
+"""Measure quantized models: `python -m tools.quantization_benchmark PART...`.
 
-`vision` needs Pillow, and a folder with the JPEG files of EliSchwartz/imagenet-sample-images.
-`--peer` is the Python of an environment with ai-edge-quantizer; without it, only the models with
-recorded figures are compared. `text` needs huggingface_hub.
+`vision` needs Pillow, and the JPEG files of EliSchwartz/imagenet-sample-images. `minilm`, `smollm2`
+and `speed` need tokenizers 0.21, and what tools/onnx_models.py does. `devices` needs the vendors extra.
 """
 
 import argparse
-import csv
-import json
-import re
-import subprocess
 import tempfile
-import time
+import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import circleopt
-from circleopt.quantization.specification import to_real, to_stored
-from circleopt.verification.engines import XNNPACK, Call
-from tools.benchmark import table
+from circleopt.errors import CircleOptWarning
+from circleopt.targets.target import rejections
+from circleopt.verification.engines import Call, time_litert
+from tests.runtimes import Refused, on_micro
+from tests.support import random_inputs, to_bytes
+from tools import onnx_models
+from tools.benchmark import CIRCLEOPT, table
+from tools.processes import measure
+from tools.quantization_support import as_tflite, by_us, chosen
+from tools.quantization_text import minilm, smollm2
+from tools.quantization_vision import MORE_MODELS, vision
+from tools.target_vela import ACCELERATORS, disagreements
 
-MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
-MORE_MODELS = {  # with the range of their pixels
-    "fdlite__face_detection_front.tflite": (-1, 1),
-    "fdlite__face_detection_full_range_sparse.tflite": (-1, 1),
-    "aeq__conv_fc_mnist.tflite": (0, 1),
-    "yolox__yolox_nano_float16_quantize.tflite": (0, 255),
-}
-MINILM = "Xenova/all-MiniLM-L6-v2"
-SUBJECTS = ("The old ferry", "My neighbour's cat", "A junior lawyer", "Our quarterly report")
-PREDICATES = (
-    "arrived two hours late because of the storm.",
-    "was nowhere to be found on Monday morning, and nobody knew why.",
-    "caused quite a stir.",
-    "is mentioned in chapter 7 of the city's history, next to a photograph from 1962.",
-    "needs more attention than we can spare right now!",
-    "turned out to be cheaper than expected, so we kept it.",
+TRANSFORMERS = ("bert", "llama", "swin", "vit")
+MOBILENET = "support__mobilenet_v1_0.25_224_float.tflite"
+TRAINED = (
+    MOBILENET,
+    "mlperf__pretrainedResnet.tflite",
+    "yunet__model_float32.tflite",
+    *MORE_MODELS,
 )
 
 
-def photographs(folder, module, low, high):
-    """Those to calibrate on, and those to test on."""
-    from PIL import Image
+def speed(options, scratch):
+    """Time and size in dynamic-int8 over those of the optimized float model, with XNNPACK"""
+    files = sorted(options.models.glob("zoo/*.circle"))
+    files += [options.models / "wild" / name for name in TRAINED]
+    imported = [name for name, model in onnx_models.MODELS.items() if not model.unquantized]
 
-    _, *sizes = module.main.inputs[0].type.shape
-    channels_first = sizes[0] == 3
-    height, width, channels = (*sizes[1:], 3) if channels_first else sizes
-
-    def read(path):
-        image = Image.open(path).convert("RGB" if channels == 3 else "L").resize((width, height))
-        pixels = np.float32(image).reshape(1, height, width, channels) * (high - low) / 255 + low
-        return pixels.transpose(0, 3, 1, 2) if channels_first else pixels
-
-    paths = sorted(folder.glob("*.JPEG"))[::4]
-    return [list(map(read, part)) for part in (paths[::4], paths[1::2])]
-
-
-def answers(path, samples):
-    """Each output, over all samples, as real numbers."""
-    graph, invoke = circleopt.load(path).main, XNNPACK.load(str(path))
-    runs = [invoke(Call([to_stored(x, graph.inputs[0].type)])) for x in samples]
-    return [to_real(np.stack(y), port.type) for *y, port in zip(*runs, graph.outputs, strict=True)]
-
-
-def judged(path, samples, expected):
-    pairs = zip(answers(path, samples), expected, strict=True)
-    return max(np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs), path.stat().st_size
-
-
-def by_peer(python, module, calibration, scratch):
-    """It needs a signature, and plain float weights."""
-    module = module.copy()
-    circleopt.optimize(module, ["fold_densify", "fold_dequantize"])
-    graph = module.main
-    outputs = {f"y{index}": y for index, y in enumerate(graph.outputs)}
-    module.signatures = [circleopt.Signature("main", graph, {"x": graph.inputs[0]}, outputs)]
-    circleopt.save(module, source := scratch / "float.tflite")
-    np.save(samples := scratch / "samples.npy", calibration)
-    script, result = Path(__file__).with_name("quantization_peer.py"), scratch / "peer.tflite"
-    command = [python, script, source, result, "static_wi8_ai8", samples]
-    subprocess.run(command, check=True, capture_output=True)
-    return result
-
-
-def by_us(module, path, mode, **options):
-    circleopt.quantize(module := module.copy(), mode, **options)
-    circleopt.save(module, path)
-    return path
-
-
-def vision_rows(arguments, scratch):
-    with open(MODELS / "QUANTIZER.tsv") as file:
-        recorded = {row["file"]: row for row in csv.DictReader(file, delimiter="\t")}
-    models = {name: (int(r["pixels_from"]), int(r["pixels_to"])) for name, r in recorded.items()}
-    for name, pixels in {**models, **(MORE_MODELS if arguments.peer else {})}.items():
-        if not any(word in name for word in arguments.only):
-            continue
-        module, ours = circleopt.load(source := MODELS / "wild" / name), scratch / "ours.tflite"
-        calibration, test = photographs(arguments.photographs, module, *pixels)
-        expected = answers(source, test)
-        if name in recorded:
-            peer = float(recorded[name]["int8_error"]), int(recorded[name]["int8_bytes"])
+    def row(source):
+        if model := onnx_models.MODELS.get(source):
+            module, feed = as_tflite(model.path()), model.feed(*model.sizes[0])
+            inputs = [feed[x.name] for x in module.main.inputs]
         else:
-            peer = judged(by_peer(arguments.peer, module, calibration, scratch), test, expected)
-        by_us(module, ours, "int8", data=calibration, max_error=arguments.max_error)
-        figures = (
-            f"{error:.4f} in {size:,}" for error, size in (peer, judged(ours, test, expected))
+            inputs = random_inputs(module := as_tflite(source), dynamic_size=1)
+        narrow = by_us(module, scratch / "narrow.tflite", "dynamic-int8", target=options.target)
+        circleopt.optimize(module, target=options.target)
+        circleopt.save(module, wide := scratch / "wide.tflite")
+        jobs = [(str(path), Call(inputs)) for path in (narrow, wide)]
+        ratio = np.median(np.divide(*time_litert(jobs, xnnpack=True, seconds=1)))
+        size = narrow.stat().st_size / wide.stat().st_size
+        return Path(source).stem, f"{ratio:.2f}", f"{size:.2f}"
+
+    table(("Model", "Time", "Size"), map(row, chosen(options, [*files, *imported])))
+
+
+def devices(options, scratch):
+    """The zoo's CNNs in int8: the error on tflite-micro, and where Vela and check differ"""
+
+    def row(source):
+        module, stored = as_tflite(source), np.load(source.with_suffix(".npz"))
+        x, expected = stored["in_0"], stored["out_0"]
+        # These weights are random, so shuffled copies of the one stored input do as data.
+        data = [x, *(np.random.default_rng(seed).permuted(x, axis=-1) for seed in range(7))]
+        ours = partial(by_us, module, scratch / "ours.tflite", "int8", data=data)
+
+        def on_firmware(file):
+            try:
+                actual = on_micro(file, [x]).outputs[0].reshape(expected.shape)
+            except Refused:
+                return "fails"
+            return f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.3f}"
+
+        cells = [source.stem, on_firmware(to_bytes(module))]
+        cells += [on_firmware(ours(target=each).read_bytes()) for each in (None, "tflite-micro")]
+        for target in ACCELERATORS:
+            narrow = circleopt.load(ours(target=target, io_type="int8"))
+            differing = disagreements(narrow, target).total()
+            cells.append(f"{differing}; {len(rejections(narrow, target))} on the CPU")
+        return cells
+
+    files = [p for p in sorted(options.models.glob("zoo/*.circle")) if p.stem not in TRANSFORMERS]
+    headings = "Model", "Float", "int8", "int8 for tflite-micro", *ACCELERATORS
+    table(headings, map(row, chosen(options, files)))
+
+
+def memory(options, scratch):
+    """Peak memory against the number of samples, and whether two processes write the same bytes"""
+    (folder := scratch / "samples").mkdir()
+
+    def row(count):
+        for index in range(count):
+            noise = np.random.default_rng(index).random((1, 224, 224, 3), np.float32)
+            np.save(folder / f"{index:04}.npy", noise)
+        source, results = (
+            options.models / "wild" / MOBILENET,
+            [scratch / "a.tflite", scratch / "b.tflite"],
         )
-        yield name.removesuffix(".tflite"), f"{source.stat().st_size:,}", *figures
-
-
-def least_time(run):
-    def timed():
-        start = time.thread_time()
-        run()
-        return time.thread_time() - start
-
-    return min(timed() for _ in range(10))
-
-
-def text_rows(arguments, scratch):
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-
-    tokenizer = json.loads(Path(hf_hub_download(MINILM, "tokenizer.json")).read_bytes())
-    source = hf_hub_download(MINILM, "onnx/model.onnx")
-    feeds = []
-    for sentence in (f"{subject} {rest}" for rest in PREDICATES for subject in SUBJECTS):
-        words = ["[CLS]", *re.findall(r"\w+|\S", sentence.lower()), "[SEP]"]  # each is one token
-        ids = np.int64([[tokenizer["model"]["vocab"][word] for word in words]])
-        feeds.append({"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
-    calibration, test = feeds[:16], feeds[16:]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(source, options)
-    expected = [session.run(None, feed)[0].mean(axis=1)[0] for feed in test]
-    module = circleopt.load(source)
-    circleopt.convert(module, "tflite")
-    for mode in ("dynamic-int8", "weights-int4", "int16x8"):
-        if not any(word in mode for word in arguments.only):
-            continue
-        data = calibration if mode == "int16x8" else None
-        path = by_us(module, scratch / f"{mode}.tflite", mode, data=data, target="litert-cpu")
-        invoke = XNNPACK.load(str(path))
-        calls = [Call([feed[x.name] for x in module.main.inputs]) for feed in test]
-        actual = [invoke(call)[0].mean(axis=1)[0] for call in calls]
-        cosines = [
-            a @ e / np.linalg.norm(a) / np.linalg.norm(e)
-            for a, e in zip(actual, expected, strict=True)
+        costs = [
+            measure(*CIRCLEOPT, source, each, "--quantize", "int8", "--data", folder)
+            for each in results
         ]
-        ratio = least_time(partial(invoke, calls[0])) / least_time(
-            partial(session.run, None, test[0])
-        )
-        yield mode, f"{path.stat().st_size / 1e6:.1f}", f"{np.mean(cosines):.4f}", f"{ratio:.2f}"
+        same = len({each.read_bytes() for each in results}) == 1
+        return count, f"{costs[0].mebibytes:.0f}", "yes" if same else "no"
+
+    table(("Samples", "Peak MiB", "Same bytes"), map(row, (8, 64, 256)))
+
+
+PARTS = {part.__name__: part for part in (vision, minilm, smollm2, speed, devices, memory)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["vision", "text"])
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--models", type=Path, default=Path("../shared/models"))
     parser.add_argument("--photographs", type=Path)
-    parser.add_argument("--peer")
-    parser.add_argument("--max-error", type=float)
+    parser.add_argument("--more", type=Path, nargs="+", default=[], help="models of pixels in 0..1")
+    parser.add_argument("--peer", help="the Python of an environment with ai-edge-quantizer")
+    parser.add_argument("--target", help="for speed")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of model or mode names")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.part == "vision":
-            headings = "Model", "Bytes", "ai-edge-quantizer", "circleopt"
-            table(headings, vision_rows(arguments, Path(folder)))
-        else:
-            table(("Mode", "MB", "Cosine", "Time"), text_rows(arguments, Path(folder)))
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", CircleOptWarning)
+    for part in map(PARTS.get, options.parts):
+        print(f"## {part.__doc__}\n")
+        with tempfile.TemporaryDirectory() as scratch:
+            part(options, Path(scratch))
 
 
 if __name__ == "__main__":
