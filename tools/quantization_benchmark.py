@@ -1,7 +1,8 @@
 """Measure quantized models: `python -m tools.quantization_benchmark PART...`.
 
-`vision` needs Pillow, and the JPEG files of EliSchwartz/imagenet-sample-images. `minilm`, `smollm2`
-and `speed` need tokenizers 0.21, and what tools/onnx_models.py does. `devices` needs the vendors extra.
+`vision` needs Pillow, and the JPEG files of EliSchwartz/imagenet-sample-images. `minilm`,
+`smollm2` and `speed` need tokenizers 0.21, and what tools/onnx_models.py does. `devices` needs the
+vendors extra.
 """
 
 import argparse
