@@ -73,7 +73,8 @@ def try_replace(
     if _skips_a_barrier(old, kept):
         return False
     gone, made = _dying_with(old, kept), [node for node in added if node.code]
-    if any(map(_stops_resizing, made)) and not any(map(_stops_resizing, gone)):
+    unresizable = () if legalizing else context.target.unresizable
+    if _stop_resizing(made, unresizable) and not _stop_resizing(gone, unresizable):
         return False
     copies = sum(map(_operators_to_copy, old.results, replacements))
     if copies and isinstance(old, Reshape):
@@ -100,8 +101,12 @@ def try_replace(
     return True
 
 
-def _stops_resizing(n: Node) -> bool:
-    return isinstance(n, Slice) and freezes_shape(n.type)
+def _stop_resizing(nodes: Sequence[Node], unresizable: tuple[type[Node], ...]) -> bool:
+    return any(
+        freezes_shape(n.type) if isinstance(n, Slice) else n.type.is_resizable
+        for n in nodes
+        if isinstance(n, (Slice, *unresizable))
+    )
 
 
 def _dying_with(old: Node, kept: set[Node | None]) -> list[Node]:

@@ -15,6 +15,8 @@ from circleopt.types import DType, dim
 
 _STORED = c.dtype_list("f32 i8 u8 i16 i32 i64 u32 bool ggml_q4_0 ggml_q8_0")
 _SIZE_OPERANDS = ("begin", "end", "limit", "multiples", "shape", "size")
+# It infers no shape for these: they refuse another size, or answer wrongly.
+_UNRESIZABLE = (op.AddN, op.DepthToSpace, op.LogSoftmax, op.RmsNorm, op.RoPE, op.SpaceToDepth)
 _CUSTOM = (
     "AddV2", "All", "BatchMatMulV2", "BroadcastTo", "FusedBatchNormV3", "StatelessRandomUniform",
     "TFLite_Detection_PostProcess",
@@ -76,6 +78,10 @@ def _sized_ahead(n: Node) -> str | None:
     if computed and _is_dynamic(n) and (not n.graph or any(map(_is_dynamic, n.graph.outputs))):
         return "its size is computed at run time, so onert cannot allocate a dynamic output"
     return None
+
+
+def _static(n: Node) -> str | None:
+    return "it has a dynamic axis; its shape must be static" if _is_dynamic(n) else None
 
 
 def _is_dynamic(tensor: Node) -> bool:
@@ -170,6 +176,7 @@ _OPERATORS: Operators = {
     **{classes: [c.dtypes(names)] for names, classes in _KERNELS.items()},
     # SPLIT_V loads, and gives zeros.
     (op.View, op.Shape, op.Rank, op.If, op.While): [],
+    _UNRESIZABLE: [_static],
     (op.ArgMax, op.ArgMin): [c.dtype_of("x", "f32 u8 i32")],
     (op.Select, op.SelectV2): [c.dtype_of("x", "f32"), _four_axes_to_broadcast],
     (op.Maximum, op.Minimum): [_four_axes],
@@ -209,4 +216,4 @@ _OPERATORS: Operators = {
 }  # fmt: skip
 _EVERYWHERE = [c.max_rank(6), _loadable, c.clamps_only, _spares_outputs]
 
-TARGETS = [Target("onert", _OPERATORS, _EVERYWHERE, resizes=True)]
+TARGETS = [Target("onert", _OPERATORS, _EVERYWHERE, resizes=True, unresizable=_UNRESIZABLE)]

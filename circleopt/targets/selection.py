@@ -37,6 +37,7 @@ class Combined(Target):
     ) -> None:
         super().__init__(lead.name, {}, cost=lead.cost, resizes=lead.resizes)
         self.members, self.lead = tuple(dict.fromkeys(members)), lead
+        self.unresizable = tuple(cls for each in members for cls in each.unresizable)
         self.whole = tuple(whole)
         """The members that run all of the input. The others are accelerators, or the lead."""
         self.tolerated = tolerated or {each: set() for each in self.whole}

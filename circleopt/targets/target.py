@@ -40,8 +40,9 @@ class Target:
     every operator.
 
     `cost` gives an operator's time in any one unit, and `memory` the bytes that a module needs.
-    With `resizes`, callers can give a loaded model inputs of other sizes. `fallback` is the
-    target that runs what this one rejects, so that a rejection only costs time.
+    With `resizes`, callers can give a loaded model inputs of other sizes, unless those reach
+    an operator of the `unresizable` classes. `fallback` is the target that runs what this one
+    rejects, so that a rejection only costs time.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Target:
         cost: Callable[[Any], float] | None = None,
         memory: Callable[[Module], int] | None = None,
         resizes: bool = False,
+        unresizable: Iterable[type[Node]] = (),
         fallback: Target | None = None,
     ) -> None:
         if not name or not isinstance(name, str):
@@ -66,7 +68,7 @@ class Target:
         if not all(each is None or callable(each) for each in (cost, memory)):
             raise UsageError(f"the cost and memory of target {name!r} must be functions")
         self.name, self.cost, self.memory = name, cost or generic_cost, memory
-        self.resizes, self.fallback = resizes, fallback
+        self.resizes, self.unresizable, self.fallback = resizes, tuple(unresizable), fallback
         self.operators = {key: _functions(listed) for key, listed in operators.items()}
         self.constraints = _functions(constraints)
         self._by_class: dict[type, tuple[Constraint, ...]] = {}

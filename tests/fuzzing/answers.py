@@ -77,7 +77,9 @@ class Witness:
         masks = [_finite(x) for x in expected]
         for other in right if feed.name == NOT_FINITE else ():
             answers = zip(self.model.run(other, feed).outputs, expected, masks, strict=True)
-            masks = [mask & _near(got, want, mask) for got, want, mask in answers]
+            masks = [
+                mask & _near(got, want, mask) & ~_is_underflow(want) for got, want, mask in answers
+            ]
         fault = self._mismatch(outputs, expected, masks, runtime)
         if not fault or self.well_conditioned:
             return fault
@@ -203,6 +205,11 @@ def _finite(x):
     if x.dtype in (np.int32, np.int64):
         return (x != np.iinfo(x.dtype).min) & (x != np.iinfo(x.dtype).max)
     return np.abs(x) < _FINITE if x.dtype == np.float32 else np.ones(x.shape, bool)
+
+
+def _is_underflow(x):
+    """What is left of 1 / sqrt(infinity), where that was the largest float."""
+    return (x != 0) & (np.abs(x) < _FINITE**-0.5) if x.dtype == np.float32 else np.False_
 
 
 def _near(got, want, mask, tolerance=_TOLERANCE):
