@@ -256,8 +256,10 @@ def test_assignment_to_a_slice_needs_no_index_for_each_element(columns, operator
         **INTS,
         columns=columns,
     )
-    assert op_counts(assert_matches(model, {"N": 3})).keys() == operators
-    assert op_counts(load(model, dims={"N": 3})).keys() == operators
+    for dims in {}, {"N": 3}:
+        assert op_counts(load(model, dims=dims)).keys() == operators
+    # A Gather of a few runs then becomes slices, which XNNPACK takes.
+    assert op_counts(assert_matches(model, {"N": 3})).keys() <= {"Slice", "Split", "Concatenation"}
 
 
 @pytest.mark.parametrize("crossed", [False, True])
