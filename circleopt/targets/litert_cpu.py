@@ -242,7 +242,10 @@ def _builtin_work(n: Node) -> Work:
     if isinstance(n, op.Gather | op.Concatenation | op.Pack | op.Unpack | op.Split | op.SplitV):
         return Work("builtin copy", 0, bytes_moved(n), rows_copied(n))
     if count := macs(n):
-        return Work("builtin layer", count, bytes_moved(n))
+        # `macs` takes a dynamic axis for 1, and every other price takes it at a typical size.
+        sized = n.x if isinstance(n, op.TransposeConv | op.Conv3DTranspose) else n.results[0]
+        repeats = elements(sized) // max(math.prod(sized.type.declared_sizes()), 1)
+        return Work("builtin layer", count * repeats, bytes_moved(n))
     rows = math.prod(typical_sizes(n.results[0])[:-1]) if n.results else 0
     return Work(f"builtin/{n.code.lower()}", 0, bytes_moved(n), rows)
 

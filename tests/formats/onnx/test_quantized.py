@@ -232,12 +232,11 @@ def test_an_activation_that_is_rounded_at_every_step_becomes_its_kernel(steps, k
     assert not kernel or float_operators(module) == ["Dequantize"]
 
 
-def test_a_wide_depthwise_filter_is_computed_in_float_parts():
-    body = "w = DequantizeLinear<axis=0>(wq, ws, wz) b = Conv<group=16, pads=[3,3,3,3]>(a, w)"
-    model = between(body, np.uint8, "1,16,32,32", **quantized_weights((16, 1, 7, 7), 0))
-    assert (
-        float_operators(assert_matches(model, compare=within_one_step)).count("DepthwiseConv2D") > 1
-    )
+def test_a_wide_depthwise_filter_stays_integer():
+    body = "w = DequantizeLinear<axis=0>(wq, ws, wz) b = Conv<group=32, pads=[3,3,3,3]>(a, w)"
+    model = between(body, np.uint8, "1,32,16,16", **quantized_weights((32, 1, 7, 7), 0))
+    module = assert_matches(model, compare=within_one_step)
+    assert float_operators(module) == ["Dequantize"] and "DepthwiseConv2D" not in op_counts(module)
 
 
 def test_a_transposed_convolution_of_dynamic_size_stays_integer():

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+import circleopt
 from circleopt.errors import ModelError
 from circleopt.nodes import Padding
 from tests.formats.onnx.support import (
@@ -174,3 +175,10 @@ def test_spectra(body):
         three=3, eight=8, window=floats(6),
     )  # fmt: skip
     assert_matches(model, {"N": 2})
+
+
+def test_a_long_stride_on_a_dynamic_signal_stays_in_the_delegate():
+    text = "(float[N,64,T] x) => (float[] y) { y = ConvTranspose<strides=[8], pads=[4,4]>(x, w) }"
+    module = load(model_of(text, w=floats(64, 32, 16) / 8))
+    circleopt.optimize(module, target="litert-cpu")
+    assert "TransposeConv" not in op_counts(module)
