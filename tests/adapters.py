@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import tempfile
-from time import process_time
+from time import perf_counter
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def litert(content, inputs, xnnpack):
 
 
 def onert(content, inputs, repeats):
-    """The outputs, and the CPU seconds of the quickest of `repeats` more runs."""
+    """The outputs, and the seconds of the quickest of `repeats` more runs."""
     from onert.native.libnnfw_api_pybind import infer, prepare_config
 
     suffix = ".circle" if content[4:8] == b"CIR0" else ".tflite"
@@ -39,9 +39,9 @@ def onert(content, inputs, repeats):
         session.set_input(index, array)
     times = []
     for _ in range(1 + repeats):
-        start = process_time()
+        start = perf_counter()
         session.run()
-        times.append(process_time() - start)
+        times.append(perf_counter() - start)
     return [np.array(session.get_output(i)) for i in range(session.output_size())], min(times)
 
 

@@ -67,7 +67,7 @@ def on_onert(model, inputs):
 
 
 def seconds_on_onert(model, inputs, repeats=5):
-    """The CPU time of the quickest run."""
+    """The time of the quickest run. onert uses every core, so the machine must be idle."""
     return _cpu.call("onert", model, inputs, repeats)[0][1]
 
 

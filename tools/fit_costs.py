@@ -8,7 +8,7 @@ import argparse
 import json
 import time
 from collections import defaultdict
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from circleopt.files import serialize
 from circleopt.nodes import Const, Input, i32
 from circleopt.shape_infer import typed
 from circleopt.targets import find_target
+from tests.runtimes import seconds_on_onert
+from tools.vela_cycles import vela_cycles
 
 IMAGES = [
     (1, 4, 4, 8),
@@ -61,6 +63,8 @@ def others(x):
     yield from (op.Add(x, floats(depth)), op.Mul(x, x), op.Relu(x), op.HardSwish(x))
     yield from (op.Logistic(x), op.Gelu(x), op.Softmax(x), op.LogSoftmax(x), op.Pow(x, Const(2.0)))
     yield from (op.L2Normalization(x), op.Relu0To1(x), op.Less(x, floats(depth)))
+    yield from (op.Tanh(x), op.Rsqrt(x), op.Exp(x), op.LeakyRelu(x, alpha=0.1))
+    yield op.Sub(x, Input(name="y", type=x.type.with_shape([1, height, width, 1])))
     yield from (op.Mean(x, i32(axes), keep_dims=True) for axes in ([1, 2], [3]))
     yield op.MaxPool2D(x, filter_height=3, filter_width=3, stride_h=2, stride_w=2)
     yield from (op.Transpose(x, i32(perm)) for perm in ([0, 3, 1, 2], [0, 2, 1, 3]))
@@ -115,11 +119,18 @@ def probes():
                 yield typed(in_int8(node))
 
 
-def module_of(node):
+def circle_probes():
+    for shape in IMAGES:
+        x, gain = Input(name="x", type=Type("f32", shape)), floats(shape[3])
+        yield typed(op.RmsNorm(x, gain, epsilon=1e-5))
+        yield typed(op.InstanceNorm(x, gain, floats(shape[3]), epsilon=1e-5))
+
+
+def module_of(node, format="tflite"):
     fresh = {x: x.with_fields(name=f"in{i}") for i, x in enumerate(node.operands) if x}
     copy = typed(node.with_operands([fresh.get(x) for x in node.operands]))
     inputs = [x for x in fresh.values() if isinstance(x, Input)]
-    return Module(Graph(inputs, copy.results), format="tflite")
+    return Module(Graph(inputs, copy.results), format=format)
 
 
 def on_litert(module):
@@ -148,12 +159,12 @@ def nanoseconds(run, rounds=15):
 
 
 def litert_times(target):
-    def chain(body):
+    def timed(body):
         text = f"def @main(%x: f32[1, 4]) {{ {body} }}"
         return nanoseconds(on_litert(circleopt.parse(text)), 50)
 
-    empty, one = chain("%x"), chain("abs(%x)")
-    operator = (chain("abs(neg(" * 20 + "%x" + "))" * 20) - one) / 39
+    empty, one = timed("%x"), timed("abs(%x)")
+    operator = (timed("abs(neg(" * 20 + "%x" + "))" * 20) - one) / 39
     partition = one - empty - operator
     for node in probes():
         took = nanoseconds(on_litert(module_of(node)))
@@ -161,7 +172,28 @@ def litert_times(target):
         yield node, max(took - empty + (partition if target.faults(node) else -partition), operator)
 
 
-TIMERS = {"litert-cpu": litert_times}
+def onert_times(target):
+    def timed(module):
+        inputs = [np.ones(x.type.shape, x.type.dtype.numpy) for x in module.main.inputs]
+        return 1e9 * seconds_on_onert(b"".join(serialize(module, "circle")), inputs, repeats=20)
+
+    one, many = (
+        timed(circleopt.parse(f"def @main(%x: f32[1, 4]) {{ {'neg(' * n}%x{')' * n} }}"))
+        for n in (1, 41)
+    )
+    operator = (many - one) / 40
+    for node in chain(probes(), circle_probes()):
+        if not node.type.quantization and not target.faults(node):
+            took = timed(module_of(node, "circle"))
+            yield node, max(took - one + operator, took / 2)
+
+
+TIMERS = {
+    "litert-cpu": litert_times,
+    "onert": onert_times,
+    "ethos-u55": vela_cycles,
+    "ethos-u85": vela_cycles,
+}
 
 
 def fitted(amounts, times):
@@ -184,7 +216,7 @@ def main():
     for node, took in TIMERS[target.name](target):
         kernel, *amounts = target.cost.work(node)
         samples[kernel].append(([1, *amounts], took))
-        if (plain := kernel.partition("/")[0]) == "builtin":  # the price of those not measured
+        if (plain := kernel.partition("/")[0]) in ("builtin", "other"):  # for those not measured
             samples[plain].append(samples[kernel][-1])
     rows = []
     for kernel, found in sorted(samples.items()):

@@ -27,7 +27,7 @@ from tests import runtimes
 from tests.fuzzing.graphs import random_module
 from tests.support import random_inputs, to_bytes
 from tests.targets.probes import build, probes
-from tools.target_micro import inputs_for
+from tools.target_runs import inputs_for
 
 
 def reasons_against(module, target):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,14 +100,23 @@ def agreement(paths: list[Path]) -> None:
 def cycles(paths: list[Path]) -> None:
     print("| Model | Target | Cycles before | after | CPU operators before | after |")
     print("|---|---|---|---|---|---|")
-    for path in paths:
-        for target in ACCELERATORS:
+    ratios, worse = [], 0
+    for path, target in product(paths, ACCELERATORS):
+        try:
             module = circleopt.load(path)
+            if not any(node.type.quantization for node in module.main.operators()):
+                continue
             before = compile_with_vela(module, target)
-            circleopt.optimize(module, target=target)
-            after = compile_with_vela(module, target)
-            figures = f"{before.cycles:,} | {after.cycles:,} | {before.cpu_ops} | {after.cpu_ops}"
-            print(f"| {path.stem} | {target} | {figures} |")
+        except (subprocess.CalledProcessError, circleopt.errors.CircleOptError):
+            print(f"Vela does not take {path.name} for {target}.", file=sys.stderr)
+            continue
+        circleopt.optimize(module, target=target)
+        after = compile_with_vela(module, target)
+        figures = f"{before.cycles:,} | {after.cycles:,} | {before.cpu_ops} | {after.cpu_ops}"
+        print(f"| {path.stem} | {target} | {figures} |", flush=True)
+        ratios.append(max(after.cycles, 1) / max(before.cycles, 1))
+        worse += after.cycles > before.cycles or after.cpu_ops > before.cpu_ops
+    print(f"\n{worse} of {len(ratios)} have more cycles or CPU operators.")
 
 
 if __name__ == "__main__":

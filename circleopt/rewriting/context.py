@@ -69,10 +69,20 @@ class Context:
         """Whether the operators `made` earn their place, where that is in doubt."""
         if self.only_if_cheaper and not self.is_cheaper(gone, made):
             return False
+        if self._adds_rejections(gone, made):
+            return False
         if not (outside := sum(map(self.target.leaves_delegate, made))):
             return True
         before = sum(map(self.target.leaves_delegate, gone))
         return outside <= before or (before > 0 and self.is_cheaper(gone, made))
+
+    def _adds_rejections(self, gone: Sequence[Node], made: Sequence[Node]) -> bool:
+        """Whether one operator that a device leaves to its host would become several."""
+
+        def rejected(nodes: Sequence[Node]) -> int:
+            return sum(not isinstance(n, View) and bool(self.target.faults(n)) for n in nodes)
+
+        return len(made) > 1 and (count := rejected(made)) > 1 and count > rejected(gone)
 
     def affords(self, growth: int, gone: Sequence[Node], made: Sequence[Node]) -> bool:
         if growth > 0 and self.only_if_cheaper:
@@ -84,6 +94,11 @@ class Context:
     def cost_of(self, root: Node) -> float:
         """The cost of the operators that a proposal would add."""
         return sum(self.target.cost(n) for n in unattached([typed(root)]) if n.code)
+
+    def is_dearer(self, gone: Iterable[Node], new: Sequence[Node]) -> bool:
+        """Whether the lead would lose by a proposal that is a gain on most devices."""
+        made = (n for n in unattached([typed(root) for root in new]) if n.code)
+        return sum(map(self.target.cost, made)) > sum(map(self.target.cost, gone))
 
     def is_cheaper(self, gone: Sequence[Node], made: Sequence[Node]) -> bool:
         """Whether the lead gains clearly, and no other device that has prices loses much."""

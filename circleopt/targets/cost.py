@@ -13,6 +13,7 @@ from circleopt import nodes as op
 from circleopt.analysis.axes import permutation
 from circleopt.analysis.constants import is_weight
 from circleopt.analysis.quantization import data_operands
+from circleopt.analysis.windows import margins_of
 from circleopt.analysis.work import macs
 from circleopt.nodes import Node
 from circleopt.types import Shape, dim
@@ -32,7 +33,7 @@ class Work(NamedTuple):
 
 
 class PriceList:
-    """A cost function. `tools/fit_costs.py` measures the prices, in nanoseconds."""
+    """A cost function. `tools/fit_costs.py` measures the prices, in nanoseconds or cycles."""
 
     def __init__(self, name: str, work: Callable[[Any], Work]) -> None:
         self.path, self.work = Path(__file__).with_name("prices") / f"{name}.json", work
@@ -73,6 +74,13 @@ def bytes_moved(node: Node) -> int:
     read = [x for x in node.operands if x and not is_weight(x)]
     tensors = (*node.results, *(node.results if isinstance(node, op.Movement) else read))
     return sum(elements(x) * x.type.dtype.bits for x in tensors) // 8
+
+
+def pads_convolution(n: op.Pad | op.PadV2) -> bool:
+    """Whether a compiler can give the Pad of an image to the one convolution that reads it."""
+    margins, layers = margins_of(n.paddings) or [], (op.Conv2D, op.DepthwiseConv2D)
+    spatial = isinstance(n, op.Pad) and len(margins) == 4 and not any(margins[0] + margins[3])
+    return spatial and [isinstance(user, layers) for user, _ in n.uses] == [True]
 
 
 def rows_copied(node: op.Movement) -> int:

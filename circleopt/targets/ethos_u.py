@@ -13,6 +13,8 @@ from circleopt.analysis.slices import strided_slice_steps
 from circleopt.nodes import Node, Padding
 from circleopt.targets import constraints as c
 from circleopt.targets.constraints import Reasons, at_most, by, nhwc, pair, sizes, within
+from circleopt.targets.cost import PriceList
+from circleopt.targets.ethos_u_cost import work
 from circleopt.targets.target import Constraint, Operators, Target
 from circleopt.types import DType
 
@@ -282,6 +284,9 @@ _U85: Operators = {
 }
 
 TARGETS = [
-    Target("ethos-u55", _U55, [_zero_points("i32"), *_EVERYWHERE]),
-    Target("ethos-u85", _U85, [_types_u85, _zero_points("i16 i32 i64", True), *_EVERYWHERE]),
+    Target(name, operators, [*constraints, *_EVERYWHERE], cost=PriceList(name, work))
+    for name, operators, constraints in (
+        ("ethos-u55", _U55, [_zero_points("i32")]),
+        ("ethos-u85", _U85, [_types_u85, _zero_points("i16 i32 i64", True)]),
+    )
 ]

@@ -11,7 +11,6 @@ from typing import Any
 from circleopt import nodes as op
 from circleopt.analysis.constants import ints, is_weight
 from circleopt.analysis.shapes import rank_of, shape_of
-from circleopt.analysis.windows import margins_of
 from circleopt.analysis.work import macs
 from circleopt.nodes import Node
 from circleopt.targets import constraints as c
@@ -21,6 +20,7 @@ from circleopt.targets.cost import (
     Work,
     bytes_moved,
     elements,
+    pads_convolution,
     rows_copied,
     typical_sizes,
 )
@@ -205,13 +205,6 @@ def _layer_work(n: Any) -> Work:
     )
 
 
-def _joins_convolution(n: op.Pad) -> bool:
-    """XNNPACK gives the Pad of an image to the one convolution that reads it."""
-    margins, layers = margins_of(n.paddings) or [], (op.Conv2D, op.DepthwiseConv2D)
-    spatial = len(margins) == 4 and not any(margins[0] + margins[3])
-    return spatial and [isinstance(user, layers) for user, _ in n.uses] == [True]
-
-
 def _delegated_work(n: Node) -> Work:
     match n:
         case _ if isinstance(n, (*_LAYERS, op.BatchMatMul)):
@@ -220,7 +213,7 @@ def _delegated_work(n: Node) -> Work:
             return Work("view")
         case op.Pad():
             pixels = math.prod(typical_sizes(n)[:-1])
-            return Work("view") if _joins_convolution(n) else Work("pad", 0, bytes_moved(n), pixels)
+            return Work("view") if pads_convolution(n) else Work("pad", 0, bytes_moved(n), pixels)
         case op.Movement():
             kernel = "transpose" if isinstance(n, op.Transpose) else "copy"
             return Work(kernel, 0, bytes_moved(n), rows_copied(n))

@@ -10,6 +10,8 @@ from circleopt import nodes as op
 from circleopt.nodes import Node
 from circleopt.targets import constraints as c
 from circleopt.targets.constraints import Reasons, at_most, sizes, within
+from circleopt.targets.cost import PriceList
+from circleopt.targets.onert_cost import work
 from circleopt.targets.target import Operators, Target
 from circleopt.types import DType, dim
 
@@ -216,4 +218,7 @@ _OPERATORS: Operators = {
 }  # fmt: skip
 _EVERYWHERE = [c.max_rank(6), _loadable, c.clamps_only, _spares_outputs]
 
-TARGETS = [Target("onert", _OPERATORS, _EVERYWHERE, resizes=True, unresizable=_UNRESIZABLE)]
+_COST = PriceList("onert", work)
+TARGETS = [
+    Target("onert", _OPERATORS, _EVERYWHERE, cost=_COST, resizes=True, unresizable=_UNRESIZABLE)
+]

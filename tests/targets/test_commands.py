@@ -9,10 +9,15 @@ from circleopt.nodes import i32
 from tests.support import cli, model, op_counts, tensor, weights
 
 
+def angle(x):
+    """An operator that has no equivalent."""
+    return op.Atan2(x, x, name="angle")
+
+
 @pytest.fixture
 def path(tmp_path):
     x = tensor(2, 4)
-    y = op.Sign(op.Gelu(op.Gelu(op.FullyConnected(x, weights(3, 4)), name="a"), name="b\x1b[2J"))
+    y = angle(op.Gelu(op.Gelu(op.FullyConnected(x, weights(3, 4)), name="a"), name="b\x1b[2J"))
     circleopt.save(model(x, op.Abs(y), "tflite"), path := tmp_path / "model.tflite")
     return path
 
@@ -27,9 +32,9 @@ def test_check_groups_rejections_by_whether_they_can_be_fixed(path):
         '      subgraph 0, operator 1 ("a")',
         '      subgraph 0, operator 2 ("b\\x1b[2J")',
         "tflite-micro rejects 1 operator that --target cannot fix:",
-        "  1 x SIGN",
-        "    - the target has no SIGN operator",
-        '      subgraph 0, operator 3 ("sign_5")',
+        "  1 x ATAN2",
+        "    - the target has no ATAN2 operator",
+        '      subgraph 0, operator 3 ("angle")',
     ]
 
 
@@ -40,23 +45,25 @@ def test_check_for_programs(path):
     assert [(p["operator"], p["op"], p["fixable"]) for p in problems] == [
         (1, "GELU", True),
         (2, "GELU", True),
-        (3, "SIGN", False),
+        (3, "ATAN2", False),
     ]
 
 
 def test_check_passes_a_model_that_the_target_runs(path):
+    x = tensor(2, 4)
+    circleopt.save(model(x, op.Gelu(x), "tflite"), path)
     assert cli("check", path, "--target", "litert-gpu")[0] == 0
 
 
 @pytest.mark.parametrize("follower", [op.Relu, lambda y: op.Transpose(y, i32([0, 3, 1, 2]))])
 def test_operator_that_is_only_remade_does_not_count_as_fixed_NEG(follower, tmp_path):
     x = tensor(1, 2, 4, 4)
-    y = op.Sign(op.Transpose(x, i32([0, 2, 3, 1])))
+    y = angle(op.Transpose(x, i32([0, 2, 3, 1])))
     stored = op.Const(weights(3, 4).array, type=Type("i8", None, Quantization(0.5)))
     z = op.FullyConnected(x, stored, keep_num_dims=True)
     circleopt.save(model(x, [follower(y), op.Relu(z)]), path := tmp_path / "model.tflite")
     problems = json.loads(cli("check", path, "--target", "tflite-micro", "--json")[1])["problems"]
-    assert {p["op"]: p["fixable"] for p in problems} == {"SIGN": False, "FULLY_CONNECTED": False}
+    assert {p["op"]: p["fixable"] for p in problems} == {"ATAN2": False, "FULLY_CONNECTED": False}
 
 
 def test_operator_that_leaves_a_rejected_reshape_does_not_count_as_fixed_NEG():
@@ -69,12 +76,12 @@ def test_operator_that_leaves_a_rejected_reshape_does_not_count_as_fixed_NEG():
 def test_optimizing_says_what_still_will_not_run(path, tmp_path):
     status, out, _ = cli(path, tmp_path / "out.tflite", "--target", "tflite-micro")
     result = circleopt.load(tmp_path / "out.tflite")
-    index = [node.code for node in result.main.operators()].index("SIGN")
+    index = [node.code for node in result.main.operators()].index("ATAN2")
     assert status == 0 and "Gelu" not in op_counts(result)
     lines = [
         "1 operator still won't run on tflite-micro:",
-        "  1 x SIGN",
-        "    - the target has no SIGN operator",
+        "  1 x ATAN2",
+        "    - the target has no ATAN2 operator",
         f"      at operator {index}",
     ]
     assert "\n".join(lines) in out

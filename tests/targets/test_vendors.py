@@ -119,4 +119,17 @@ def test_vela_takes_all_of_shufflenet_once_it_is_optimized(path):
     module = circleopt.load(path)
     assert disagreements(module, "ethos-u55") == {}
     assert circleopt.optimize(module, target="ethos-u55").target.rejections == []
-    assert compile_with_vela(module, "ethos-u55").cpu_ops == 0
+    compiled = compile_with_vela(module, "ethos-u55")
+    assert compiled.cpu_ops == 0 and compiled.cycles < 662_214
+
+
+@needs_vela
+@pytest.mark.parametrize("target", ["ethos-u55", "ethos-u85"])
+@pytest.mark.parametrize("path", shared_models("quantized/yolov8*", "quantized/resnet18*ai8*"))
+def test_vela_counts_no_more_cycles_than_for_the_input(path, target):
+    from tools.target_vela import compile_with_vela
+
+    before = compile_with_vela(module := circleopt.load(path), target)
+    circleopt.optimize(module, target=target)
+    after = compile_with_vela(module, target)
+    assert after.cycles <= before.cycles and after.cpu_ops <= before.cpu_ops

@@ -151,6 +151,9 @@ class _ChannelTracer:
         made = list(unattached([new for _, _, new in changes]))
         if self.most_runs > MAX_RUNS or not context.permits(self.region[0], made):
             return False
+        shuffles = (x for n in self.region if isinstance(n, op.Reshape) for x in (n.x, n.x.x))  # type: ignore[attr-defined]
+        if context.is_dearer([*self.region, *shuffles], [new for _, _, new in changes]):
+            return False
         for tensor, users, new in changes:
             self.graph.add(new, position=tensor.position, stem=tensor.name or "channels")
             for user, index in list(tensor.uses):

@@ -1,33 +1,32 @@
 """What a choice of orders costs, and the cheapest choice.
 
-A root pays its bytes and a price for each memory order that a reader wants and its producer does
-not make, and a smaller price for each further shape that such an order is wanted in.
+A root pays the target's price of a Transpose for each memory order that a reader wants and its
+producer does not make, and a smaller price for each further shape that such an order is wanted in.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from circleopt.analysis.axes import Perm
+from circleopt.analysis.axes import Perm, identity
 from circleopt.analysis.constants import stored_constant
-from circleopt.nodes import Elementwise, Input, Output
+from circleopt.nodes import Elementwise, Input, Node, Output, Transpose, i32
 from circleopt.passes.layout.network import Network, Operator, Root
 from circleopt.passes.layout.solver import Factor, minimize
-from circleopt.types import Shape
+from circleopt.targets.cost import typical_sizes
+from circleopt.types import Shape, Type
 
-# In bytes.
-TRANSPOSE_PRICE = 64.0
-RESHAPE_PRICE = 16.0
-RESPELLING_PRICE = 1e-4  # among equal plans, leave operators as written
+# A target's prices are scaled so that the smallest Transpose costs 1.
+RESHAPE_PRICE = 0.25
+TIE_BREAKER = 1e-4
+RESPELLING_PRICE = 1e-8  # among equal plans, leave operators as written
 IMPOSSIBLE = 1e30
-
-DYNAMIC_SIZE = 32  # what an axis of unknown size counts as
 
 Plan: TypeAlias = dict[Operator, Perm]
 """The operators that do not stay as written, with their orders."""
@@ -52,16 +51,32 @@ def _form(shape: Shape, order: Perm, loose: bool) -> Form:
     return Form(memory, None if loose else tuple([shape[axis] for axis in order]))
 
 
-def cheapest_plan(network: Network, frozen: Collection[Root], transpose_price: float) -> Plan:
+def transpose_prices(network: Network, cost: Callable[[Node], float]) -> dict[Root, float]:
+    """What it costs to transpose each root that is computed and read.
+
+    A price ignores the order that the root has now, or else plans could undo each other.
+    """
+
+    @cache
+    def price(type: Type) -> float:
+        perm = identity(type.rank or 0)[::-1]
+        return cost(Transpose(Input(type=type), i32(perm), type=type.permuted(perm)))
+
+    unit = price(Type("f32", (2, 2))) or 1
+    return {
+        root: price(root.node.type.with_shape(sorted(typical_sizes(root.node)))) / unit
+        + TIE_BREAKER * _blocked_fusions(root)
+        for root in network.roots.values()
+        if root.reads and not stored_constant(root.node)
+    }
+
+
+def cheapest_plan(network: Network, prices: Mapping[Root, float], frozen: Collection[Root]) -> Plan:
     """The best orders; a frozen root is not to be copied in any way that it is not already."""
     problem = _Problem([each for each in network.operators.values() if len(each.orders) > 1])
     if not problem.variables:
         return {}
-    root_costs = [
-        _RootCost(root, transpose_price, root in frozen)
-        for root in network.roots.values()
-        if root.reads and not stored_constant(root.node)
-    ]
+    root_costs = [_RootCost(root, price, root in frozen) for root, price in prices.items()]
     for root_cost in root_costs:
         problem.charge(root_cost)
     values = minimize(problem.sizes, problem.factors)
@@ -83,7 +98,7 @@ def _operator_cost(operator: Operator, index: int) -> float:
 class _RootCost:
     """What one root costs, for each order of its producer and of its readers."""
 
-    def __init__(self, root: Root, transpose_price: float, frozen: bool) -> None:
+    def __init__(self, root: Root, price: float, frozen: bool) -> None:
         producer = self.producer = root.producer
         self.made = tuple([form_of(root, root.made(o), producer.loose) for o in producer.orders])
         self.wants = [
@@ -91,7 +106,7 @@ class _RootCost:
             for read in root.reads
             for orders in [read.reader.orders]
         ]
-        self.price = root.node.type.byte_count(DYNAMIC_SIZE) + transpose_price + _tie_breaker(root)
+        self.price = price
         self.written = frozenset(forms[0] for _, forms in self.wants)
         self.frozen = frozen
 
@@ -109,8 +124,8 @@ class _RootCost:
         return float(self.table((available,))[chosen.get(self.producer, 0), 0])
 
 
-def _tie_breaker(root: Root) -> int:
-    """A tie-breaker that prefers Transposes at the graph's edge, where they block no fusion."""
+def _blocked_fusions(root: Root) -> int:
+    """Among equal plans, Transposes belong at the graph's edge, where they block no fusion."""
     readers = [read.reader.node for read in root.reads]
     if isinstance(root.node, Input) or any(isinstance(node, Output) for node in readers):
         return 0

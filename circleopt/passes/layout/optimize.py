@@ -2,41 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Mapping
+
 from circleopt.analysis.axes import Perm, compose, identity, inverse
 from circleopt.analysis.constants import stored_constant
 from circleopt.builder.movement import reshape
 from circleopt.builder.movement import transpose as transposed
 from circleopt.graph import Graph
 from circleopt.nodes import Node, Transpose, i32
-from circleopt.passes.layout.costs import TRANSPOSE_PRICE, Form, Plan, cheapest_plan, form_of
+from circleopt.passes.layout.costs import Form, Plan, cheapest_plan, form_of, transpose_prices
 from circleopt.passes.layout.network import Network, Operator, Read, Root
 from circleopt.passes.layout.orders import Move, rebuilt, tensor_order
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import graph_pass
 
 MAX_ATTEMPTS = 8
+_CLEAR_LOSS = 1.25
 
 
 @graph_pass
 def optimize_layout(graph: Graph, context: Context) -> bool:
-    """Give every operator the axis order that leaves the fewest bytes to transpose."""
+    """Give every operator the axis order that leaves the cheapest Transposes."""
     network = Network(graph)
     if not network.roots:
         return False
     frozen: set[Root] = set()
-    price = TRANSPOSE_PRICE
+    prices = transpose_prices(network, context.target.cost)
+    present = dict.fromkeys(node for root in network.roots.values() for node, _ in root.transposes)
     for attempt in range(MAX_ATTEMPTS + 1):
-        plan = cheapest_plan(network, frozen, price) if attempt < MAX_ATTEMPTS else {}
+        plan = cheapest_plan(network, prices, frozen) if attempt < MAX_ATTEMPTS else {}
         rebuild = _Rebuild(graph, network, plan, context)
         if rebuild.refused_orders or rebuild.refused_roots - frozen:
             frozen |= rebuild.refused_roots
             for operator in rebuild.refused_orders:
                 operator.orders.remove(plan[operator])
-        elif plan and rebuild.transposes > sum(len(r.transposes) for r in network.roots.values()):
-            price *= 32  # never leave more Transposes than there were, even if smaller
+        elif plan and len(rebuild.transposes) > len(present):
+            # Never leave more Transposes than there were, even if smaller.
+            prices = {root: price + 32**attempt for root, price in prices.items()}
+        elif plan and (dear := _dear_roots(rebuild.transposes, present, context.target.cost)):
+            frozen |= dear
         else:
             return not rebuild.refused_roots and rebuild.commit()
     return False
+
+
+def _dear_roots(
+    planned: Mapping[Node, Root], present: Collection[Node], cost: Callable[[Node], float]
+) -> set[Root]:
+    """Prices know only sizes. If a plan loses by its actual orders, the roots of its new copies."""
+    new = [node for node in planned if node not in present]
+    saved = sum(cost(node) for node in present if node not in planned)
+    return {planned[node] for node in new} if sum(map(cost, new)) > _CLEAR_LOSS * saved else set()
 
 
 @graph_pass
@@ -50,7 +66,7 @@ class _Rebuild:
 
     def __init__(self, graph: Graph, network: Network, plan: Plan, context: Context) -> None:
         self.graph, self.network, self.plan, self.context = graph, network, plan, context
-        self.transposes = 0
+        self.transposes: dict[Node, Root] = {}
         self.refused_orders: list[Operator] = []
         self.refused_roots: set[Root] = set()
         self._available: dict[Root, dict[Form, tuple[Node, Perm]]] = {}
@@ -133,7 +149,6 @@ class _Rebuild:
         copy: Node | None = reshape(available[alike[0]][0], form.shape) if alike else None
         if copy is None:
             source, held = next(iter(available.values()))  # transpose the root, not a copy of it
-            self.transposes += 1
             there = (
                 t for t, its in root.transposes if t.x is source and form_of(root, its) == form
             )
@@ -141,6 +156,7 @@ class _Rebuild:
             copy = next(there, None) or Transpose(
                 source, i32(perm), type=source.type.permuted(perm)
             )
+            self.transposes[copy] = root
         if copy.graph is None:
             replaced = root.transposes[0][0] if root.transposes else self._example
             if not self.context.permits(replaced, [copy]):

@@ -22,7 +22,7 @@ from circleopt.shape_infer import typed
 from circleopt.types import Dim, DType, Type, dim
 from circleopt.types.dtype import Array
 
-_FEW = 8  # operands of one Concatenation; every runtime takes that many
+_FEW = 8  # operands of one Concatenation; XNNPACK takes only half as many
 _EXACT_IN_HALF = 2048  # a GPU may compute in float16, which holds whole numbers up to here
 
 
@@ -74,12 +74,15 @@ def _repeated(x: Node, axis: int, times: int) -> Node:
 
 @ways(op.Concatenation)
 def _nested(n: op.Concatenation) -> Ways:
-    xs = list(n.xs)
-    if len(xs) > _FEW and all(x.type.quantization == n.type.quantization for x in xs):
-        while len(xs) > _FEW:
-            groups = [xs[start : start + _FEW] for start in range(0, len(xs), _FEW)]
+    if any(x.type.quantization != n.type.quantization for x in n.xs):
+        return
+    for most in (_FEW, _FEW // 2):
+        xs = list(n.xs)
+        while len(xs) > most:
+            groups = [xs[start : start + most] for start in range(0, len(xs), most)]
             xs = [op.Concatenation(g, axis=n.axis) if g[1:] else g[0] for g in groups]
-        yield n.with_fields(xs=xs)
+        if len(xs) < len(n.xs):
+            yield n.with_fields(xs=xs)
 
 
 @ways(op.Pack)

@@ -15,6 +15,7 @@ from circleopt.analysis.slices import Section, Span, section_of
 from circleopt.builder.movement import reshape, sliced
 from circleopt.nodes import Act, Const, Node
 from circleopt.passes.simplify.arithmetic import is_all
+from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import rewrite
 from circleopt.types import DType
 from circleopt.types.dtype import Array
@@ -86,7 +87,7 @@ class _Rows(NamedTuple):
 
 
 @rewrite(op.Selects, op.Concatenation)
-def merge_into_gather(n: Node) -> Node | None:
+def merge_into_gather(n: Node, context: Context) -> Node | None:
     """Let one Gather do what several slices, Concatenations, Transposes or a BroadcastTo do."""
     # Accelerators for quantized models run the others, but no Gather.
     if n.type.dtype is not DType.FLOAT32 or n.type.static_shape is None:
@@ -104,7 +105,9 @@ def merge_into_gather(n: Node) -> Node | None:
             return None
         traced[node] = rows
     replacement, count = _gathered(source, traced[n], n.type.static_shape)
-    return replacement if count <= len(region) + slow else None
+    if replacement is None or count > len(region) + slow:
+        return None
+    return None if context.is_dearer(region, [replacement]) else replacement
 
 
 def _region(root: Node) -> tuple[Node, list[Node]]:
