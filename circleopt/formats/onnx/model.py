@@ -73,10 +73,10 @@ def convert(
         warn(note)
     graph = Graph(inputs.values(), outputs)
     store_workable_sizes(graph)
-    _tie_tables(graph)
     signature = Signature("serving_default", graph, inputs, {n.name: n for n in outputs})
     module = Module(graph, signatures=[signature])
     for each in module.graphs:
+        _tie_tables(each)
         _name_tensors(each, conversion.names)
         lower_high_ranks(each)
     return module
