@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from circleopt import nodes as op
 from circleopt.errors import ShapeError, printable
 from circleopt.graph import Graph
-from circleopt.nodes import Input, Node
+from circleopt.nodes import Input
 from circleopt.shape_infer import infer
 from circleopt.types import Dim, Type, dim
 
@@ -19,7 +18,7 @@ Shapes = list[tuple[int, ...]]
 _UNEQUAL = (3, 5, 7, 4, 6, 9)
 # Strides and windows rule out the smaller ones; speech models want frames or whole seconds.
 _ROUND = (2, 8, 32, 64, 48, 128, 224, 256, 512, 576, 1024, 3000, 16000)
-_MOST_ELEMENTS, _LONGEST = 1 << 24, 1 << 20
+_MOST_ELEMENTS = 1 << 24
 
 
 class Axis(NamedTuple):
@@ -85,35 +84,6 @@ class FreeAxes:
         alike = [[name for name in names if sizes[name] == size] for size in {*sizes.values()}]
         for group in (names, *alike, *([name] for name in names[:4])):
             yield sizes | {name: 2 * sizes[name] for name in group}
-
-
-def required_sizes(graph: Graph) -> dict[str, int]:
-    """The sizes that weights seem to dictate for named axes: channels, or a fixed length."""
-    found: dict[str, int] = {}
-    for node in graph.operators():
-        for size, wanted in _meeting_sizes(node):
-            if isinstance(wanted, int) and len(names := dim.symbols(size)) == 1:
-                # Sizes grow with their axis, so bisection finds the last one that is not too large.
-                def at(value: int, size: Dim = size, name: str = names[0]) -> int:
-                    result = dim.substitute(size, {name: value})
-                    return result if isinstance(result, int) else 0
-
-                value = bisect_right(range(_LONGEST), wanted, key=at) - 1
-                if value > 0 and at(value) == wanted:
-                    found.setdefault(names[0], value)
-    return found
-
-
-def _meeting_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
-    """Pairs of an operand's size and the size of a weight that it must equal."""
-    match node:
-        case op.Conv2D(x, weight) | op.FullyConnected(x, weight, keep_num_dims=True):
-            yield from zip((x.type.shape or ())[-1:], (weight.type.shape or ())[-1:], strict=False)
-        case op.BatchMatMul(x, weight, adj_x=False, adj_y=False):
-            yield from zip((x.type.shape or ())[-1:], (weight.type.shape or ())[-2:], strict=False)
-        case op.Binary(x, y):
-            for pair in zip((x.type.shape or ())[::-1], (y.type.shape or ())[::-1], strict=False):
-                yield from () if 1 in pair else (pair, pair[::-1])
 
 
 def other_batches(inputs: Sequence[Input], shapes: Shapes) -> Iterator[Shapes]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circleopt.analysis.required_sizes import required_sizes
 from circleopt.analysis.work import macs
 from circleopt.errors import printable
 from circleopt.graph import Graph
@@ -17,7 +18,7 @@ from circleopt.types.dtype import Array
 from circleopt.types.limits import MAX_SEEDED_VALUES
 from circleopt.verification.child import RunError
 from circleopt.verification.feeds import Style, make_input
-from circleopt.verification.sizes import FreeAxes, Shapes, required_sizes, with_shapes
+from circleopt.verification.sizes import FreeAxes, Shapes, with_shapes
 from circleopt.verification.staging import Entry, Model, Stage
 from circleopt.verification.usage import Usage
 

@@ -53,9 +53,21 @@ def dequantized(x: Node) -> Node:
 def _converted(x: Node, type: Type) -> Node:
     """Quantized values under another type."""
     type = type.with_shape(x.type.shape)
-    if isinstance(x, op.Quantize) and x.x.type == type and _shifted(type, x.type.dtype) == x.type:
-        return x.x
-    return x if x.type == type else make(op.Quantize(x, type=type))
+    if x.type == type:
+        return x
+    earlier = _before_shift(x, type.dtype) if _shifted(type, x.type.dtype) == x.type else None
+    return earlier or make(op.Quantize(x, type=type))
+
+
+def _before_shift(x: Node, dtype: DType, reach: int = _REACH) -> Node | None:
+    """`x` from the values of this dtype that it was shifted from, even some copies ago."""
+    if isinstance(x, op.Quantize):
+        return x.x if x.x.type == _shifted(x.type, dtype) else None
+    source = x.operands[0] if isinstance(x, _COPYING) and not isinstance(x, op.PadV2) else None
+    if not (reach and source) or source.type.quantization != x.type.quantization:
+        return None
+    earlier = _before_shift(source, dtype, reach - 1)
+    return earlier and _copied(x, earlier)
 
 
 def _shifted(type: Type, dtype: DType) -> Type:

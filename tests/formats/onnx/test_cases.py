@@ -178,3 +178,27 @@ def test_computed_margins_and_bounds_keep_sizes_known():
     )
     module = assert_matches(model, {"N": 2, "P": 5}, {"N": 1, "P": 2})
     assert "f32[N, P]" in {str(n.type) for n in module.main.nodes}
+
+
+@pytest.mark.parametrize("axes", ["N,C,H,W", "?,?,?,?"])
+def test_axes_that_weights_dictate_are_stored_at_that_size(axes):
+    """As Optimum exports a vision transformer: only 3 by 24 by 24 suits it."""
+    body = """c = Conv<strides=[8,8]>(x, w) s = Shape<end=2>(c) t = Concat<axis=0>(s, rest)
+              r = Reshape(c, t) y = Add(r, positions)"""
+    constants = {"w": floats(4, 3, 8, 8), "positions": floats(4, 9), "rest": [-1]}
+    model = model_of(f"(float[{axes}] x) => (float[] y) {{ {body} }}", **constants)
+    module = assert_matches(model, [floats(2, 3, 24, 24)])
+    circleopt.convert(module, "tflite")
+    interpreter = Interpreter(model_content=to_bytes(module))
+    interpreter.allocate_tensors()
+    assert interpreter.get_input_details()[0]["shape"].tolist() == [1, 3, 24, 24]
+
+
+def test_a_table_is_tied_inside_a_branch():
+    """As in Optimum's merged decoders."""
+    branch = "g () => (float[] {0}) {{ e{0} = Gather(table, ids) {0} = MatMul(e{0}, copy) }}"
+    body = f"y = If<then_branch={branch.format('a')}, else_branch={branch.format('b')}>(c)"
+    table = floats(1024, 32)
+    text = f"(int64[N] ids, bool c) => (float[] y) {{ {body} }}"
+    module = assert_matches(model_of(text, table=table, copy=table.T), {"N": 3})
+    assert len(to_bytes(module)) < 1.1 * table.nbytes

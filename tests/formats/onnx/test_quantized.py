@@ -244,3 +244,19 @@ def test_a_transposed_convolution_of_dynamic_size_stays_integer():
     model = between(body, np.uint8, "1,4,H,W", **quantized_weights((4, 3, 3, 3), 1))
     module = assert_matches(model, {"H": 4, "W": 5}, compare=within_one_step)
     assert float_operators(module) == ["Dequantize"] and "TransposeConv" not in op_counts(module)
+
+
+@pytest.mark.parametrize("zero_type", [np.int8, np.uint8])
+def test_attention_leaves_no_slow_integer_kernel(zero_type):
+    body = """s = Softmax(a) sq = QuantizeLinear(s, ps, pz) p = DequantizeLinear(sq, ps, pz)
+              b = MatMul(p, a)"""
+    lowest = zero_type(np.iinfo(zero_type).min)
+    model = between(body, zero_type, "2,64,64", ps=np.float32(1 / 256), pz=lowest)
+    module = assert_matches(model, compare=within_one_step)
+    assert {"Softmax", "BatchMatMul"} <= set(float_operators(module))
+
+
+def test_copies_of_uint8_values_need_no_shift_back_and_forth():
+    body = "f = Flatten(q) t = Transpose(f) c = DequantizeLinear(t, xs, xz) b = Add(c, c)"
+    module = assert_matches(between(body, np.uint8, "2,4,3"), compare=within_one_step)
+    assert op_counts(module)["Quantize"] == 1
