@@ -31,6 +31,7 @@ from circleopt.verification.staging import Stage
 IO_TYPES = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16, "float32": None}
 
 _RANKING_SAMPLES = 8
+_FAR_OFF = 2  # times the budget; most layers will then be raised
 _STANDARD_ERRORS = 1  # a plan that only just fits these samples would miss on others
 
 
@@ -105,11 +106,10 @@ class Job:
 
     def run(self, by_layer: bool) -> tuple[Module, QuantizationCost]:
         mode, max_error, io_type, _ = self._request
-        work = self._module.copy()
-        work.metadata = [each for each in work.metadata if each.name != OFFLINE_PLAN]  # for floats
-        observe = self._observe if self._samples else None
-        quantizer = Quantizer(work, list(_safe_graphs(work)), mode, self._support, observe)
-        plan = self._search(quantizer, max_error) if max_error and quantizer.units else None
+        quantizer = self._quantizer()
+        plan = quantizer.plain_plan
+        if max_error and quantizer.units:
+            quantizer, plan = self._search(quantizer, max_error)
         self._progress("quantizing")
         lowering = quantizer.lowering(plan, io_type)
         result = lowering.copy()
@@ -137,6 +137,13 @@ class Job:
         )
         return cost._replace(outputs=outputs, samples=reference.count, origin=origin)
 
+    def _quantizer(self, mixed: bool = False) -> Quantizer:
+        work = self._module.copy()
+        work.metadata = [each for each in work.metadata if each.name != OFFLINE_PLAN]  # for floats
+        observe = self._observe if self._samples else None
+        graphs = list(_safe_graphs(work))
+        return Quantizer(work, graphs, self._request.mode, self._support, observe, mixed)
+
     def _judged_on(self) -> Iterable[Sample]:
         return self._samples.held_out() if self._samples else self._seeded()
 
@@ -153,7 +160,7 @@ class Job:
             self._progress(f"calibrating on sample {number:,} of {count:,}")
             yield sample
 
-    def _search(self, quantizer: Quantizer, budget: float) -> Plan:
+    def _search(self, quantizer: Quantizer, budget: float) -> tuple[Quantizer, Plan]:
         errors: dict[object, float] = {}
         samples = self._samples
         assert samples is not None
@@ -172,8 +179,15 @@ class Job:
                 self._progress("finding the most sensitive layers")
                 return guide.worst_error(quantizer.lowering(plan).copy())
 
+            # The form that is best for int8 has more operators, and is not quite exact in float.
+            missed = error(quantizer.plain_plan) / budget if quantizer.all_int8 else 0
+            if missed > _FAR_OFF or (
+                missed > 1 and judge.worst_error(quantizer.module) > budget / 4
+            ):
+                quantizer = self._quantizer(mixed=True)
+                errors.clear()
             precisions = self._support.precisions()
-            return within_budget(quantizer.units, precisions, budget, error, rough_error)
+            return quantizer, within_budget(quantizer.units, precisions, budget, error, rough_error)
 
     def _by_layer(self, lowering: Lowering, result: Module) -> Iterator[LayerError]:
         twins = {n: lowering.stored(n) for n in lowering.layers}

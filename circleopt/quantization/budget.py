@@ -6,9 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from circleopt.quantization.float_kernels import weight_operands
 from circleopt.quantization.modes import Precision
-from circleopt.quantization.plan import Plan, Unit
+from circleopt.quantization.plan import Plan, Unit, size_of
 
 _MOST_UNITS = 64  # each takes a run of the model to rank
 _SPENT = 0.95  # of the budget; what is left then is not worth another search
@@ -56,8 +55,7 @@ def _ranked(
     floor = error({}) ** 2
 
     def price(unit: Unit) -> float:
-        size = sum(weights.data.size for n in unit for weights in weight_operands(n))
-        return (error(dict.fromkeys(unit, precision)) ** 2 - floor) / (size + 1)
+        return (error(dict.fromkeys(unit, precision)) ** 2 - floor) / (size_of(unit) + 1)
 
     return sorted(units, key=price)
 

@@ -6,19 +6,16 @@ The layers that give a tensor multiply each channel by a factor, and those that 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from circleopt import nodes as op
 from circleopt.analysis.activations import activation_of
-from circleopt.analysis.shapes import shape_of
 from circleopt.graph import Graph
 from circleopt.nodes import Act, Const, Node
-from circleopt.passes.fuse.affine import Affine
-from circleopt.passes.fuse.commute_affine import COMMUTING, commuted
-from circleopt.passes.fuse.weights import along, can_copy, per_input, with_weights
+from circleopt.passes.fuse.weights import along, per_input, with_weights
+from circleopt.quantization.channels import FIXED, Labels
+from circleopt.quantization.gates import floor_of, gated_tensor, unstretch
 from circleopt.quantization.layers import (
     Layer,
     as_matrix,
@@ -27,82 +24,78 @@ from circleopt.quantization.layers import (
     row_count,
     weights_of,
 )
-from circleopt.quantization.specification import activations_of
 from circleopt.quantization.statistics import Channels
 from circleopt.types.dtype import Array
 
-_FILL = 0.9  # an exponent: the narrower a channel was, the more room it keeps for new inputs
+_FILL = 0.8  # an exponent: the narrower a channel was, the more room it keeps for new inputs
 _LARGEST_FACTOR = 32.0
+_SHORT_SIDE = 0.3  # of a range's longer side; the shorter may grow to this
 _WEIGHT_NOISE = 0.25  # what is left of it after rounding with compensation
 _ROUNDS = 4
+_WORTH_A_GATE = 2.0  # times less noise
 
 
-class Group(NamedTuple):
-    """Tensors that have to share their factors, and the layers that read them."""
+class Equalization:
+    """Of one graph. Show `seen` the calibration samples, and then `apply` it."""
 
-    tensors: list[Node]
-    readers: list[Layer]
+    def __init__(self, graph: Graph, all_int8: bool) -> None:
+        self._graph, self._labels = graph, Labels(graph, all_int8)
+        self._readers = list(filter(self._labels.absorbs, graph.operators()))
+        gates = {gated_tensor(n): n for n in graph.operators()}
+        self._gates = {x: gates[x] for x in self._labels.of if x in gates}
+        self.seen = {
+            x: Channels(x, floor_of(gates[x]) if x in gates else -math.inf) for x in self._labels.of
+        }
 
+    def apply(self) -> dict[Node, Array]:
+        """Returns, for each stretched tensor that a gate reads, the floor of each channel."""
+        chosen = self._factors()
+        factors = {
+            x: each for x, at in self._labels.of.items() if ((each := chosen[at]) != 1).any()
+        }
+        graph, floors = self._graph, {}
+        layers = [n for n in graph.operators() if is_layer(n) and (n in factors or n.x in factors)]
+        for n, before, after in [(n, factors.get(n.x), factors.get(n)) for n in layers]:
+            graph.replace(n, new := _rescaled(n, before, after))
+            if after is not None and (gate := self._gates.get(n)):
+                floors[new] = floor_of(gate) * after
+        for x, gate in self._gates.items():
+            if x in factors:
+                unstretch(graph, gate, factors[x])
+        return floors
 
-def groups_of(graph: Graph) -> Iterator[Group]:
-    seen: set[Node] = set()
-    for start in graph.operators():
-        if is_layer(start) and start not in seen:
-            channels = row_count(start)
-            tensors, readers = group = Group([start], [])
-            closed = channels > 1
-            seen.add(start)
-            for tensor in tensors:
-                linked = [user for user in tensor.users if _keeps_channels(user, channels)]
-                layers = [user for user in tensor.users if _absorbs(user, channels)]
-                closed &= len(linked) + len(layers) == len(tensor.users)
-                if _keeps_channels(tensor, channels):
-                    linked += activations_of(tensor)
-                else:
-                    closed &= _stretches(tensor)
-                readers += layers
-                tensors += [each for each in dict.fromkeys(linked) if each not in seen]
-                seen.update(linked)
-            if closed and readers:
-                yield group
+    def _factors(self) -> Array:
+        """Stretching a channel makes its steps finer, and those of the weights on it coarser."""
+        labels, largest = self._labels.of, self._largest_factors()
+        readers = [n for n in self._readers if self.seen[n.x].is_usable]
+        factors = largest
+        for _ in range(_ROUNDS):
+            activations, weights = noise = np.zeros((2, len(factors)))
+            for n in readers:
+                at = labels[n.x]
+                np.add.at(noise.T, at, np.transpose(_noise(n, self.seen[n.x], factors[at])))
+            # This minimizes activations / factor**2 + weights * factor**2.
+            factors = (((activations + 1e-30) / (weights + 1e-60)) ** 0.25).clip(1, largest)
+        for at in (labels[x] for x in self._gates):
+            if activations[at].sum() <= _WORTH_A_GATE * (activations[at] / factors[at] ** 2).sum():
+                factors[at] = 1
+        return factors
 
-
-def _stretches(n: Node) -> bool:
-    """A RELU6 then clips a stretched channel early, but no earlier than its integers would."""
-    clamps = (Act.NONE, Act.RELU, Act.RELU6)
-    return is_layer(n) and activation_of(n) in clamps and can_copy(weights_of(n))
-
-
-def _absorbs(n: Node, channels: int) -> TypeGuard[Layer]:
-    if not is_layer(n) or not can_copy(weights_of(n)):
-        return False
-    return not isinstance(n, op.FullyConnected) or weights_of(n).shape[1] % channels == 0
-
-
-def _keeps_channels(n: Node, channels: int) -> bool:
-    """Whether factors on the channels of its operands come out as they went in."""
-    if any(shape_of(x)[-1:] != (channels,) for x in (n, *activations_of(n))):
-        return False
-    if isinstance(n, op.Add | op.Sub):
-        return len(activations_of(n)) == 2 and activation_of(n) in (Act.NONE, Act.RELU)
-    if not isinstance(n, COMMUTING) or activations_of(n) != [vars(n)["x"]]:
-        return False
-    factors = Affine(np.arange(channels) + 1)
-    after = commuted(n, factors, upward=False)
-    return after is not None and np.array_equal(after.scale, factors.scale)
-
-
-def equalize(graph: Graph, groups: list[Group], seen: Mapping[Node, Channels]) -> None:
-    factors: dict[Node, Array] = {}
-    for group in groups:
-        if all(
-            seen[tensor].rows and np.isfinite(seen[tensor].squares).all()
-            for tensor in group.tensors
-        ):
-            factors.update(dict.fromkeys(group.tensors, _factors(group, seen)))
-    layers = [n for n in graph.operators() if is_layer(n) and (n in factors or n.x in factors)]
-    for n, before, after in [(n, factors.get(n.x), factors.get(n)) for n in layers]:
-        graph.replace(n, _rescaled(n, before, after))
+    def _largest_factors(self) -> Array:
+        """As far as each channel can be stretched within the ranges of all its tensors."""
+        labels = self._labels.of
+        own = {x: _filled(seen) for x, seen in self.seen.items()}
+        joined, filled = np.zeros((2, self._labels.count))
+        for x in labels:
+            if isinstance(x, op.Concatenation):
+                np.maximum.at(joined, labels[x], own[x])
+        for x, at in labels.items():
+            # A part of a concatenation may grow as a whole, to the range that it will share.
+            grows = at.all() and joined[at].all() and activation_of(x) is not Act.RELU6
+            share = joined[at].max() if grows and self.seen[x].is_usable else 1
+            np.maximum.at(filled, at, own[x] * share)
+        filled[FIXED] = 1
+        return np.where(filled > 0, np.minimum(filled.clip(1e-9) ** -_FILL, _LARGEST_FACTOR), 1)
 
 
 def _rescaled(n: Layer, before: Array | None, after: Array | None) -> Node:
@@ -122,23 +115,13 @@ def _rescaled(n: Layer, before: Array | None, after: Array | None) -> Node:
     return with_weights(n, scaled.with_fields(name=weights.name), bias=bias, type=n.type)
 
 
-def _factors(group: Group, seen: Mapping[Node, Channels]) -> Array:
-    """Stretching a channel makes its own steps finer, and those of the weights on it coarser."""
-    filled = np.max([_filled(seen[tensor]) for tensor in group.tensors], axis=0)
-    largest = np.where(filled > 0, np.minimum(filled.clip(1e-9) ** -_FILL, _LARGEST_FACTOR), 1)
-    factors: Array = largest
-    for _ in range(_ROUNDS):
-        activations, weights = np.sum(
-            [_noise(n, seen[n.x], factors) for n in group.readers], axis=0
-        )
-        # This minimizes activations / factor**2 + weights * factor**2.
-        factors = (((activations + 1e-30) / (weights + 1e-60)) ** 0.25).clip(1, largest)
-    return factors
-
-
 def _filled(seen: Channels) -> Array:
     """How much of the tensor's range each channel takes."""
+    if not seen.is_usable:
+        return np.ones(1)
     high, low = max(seen.high.max(), 1e-30), min(seen.low.min(), -1e-30)
+    if activation_of(seen.tensor) is not Act.RELU6:
+        high, low = max(high, -low * _SHORT_SIDE), min(low, -high * _SHORT_SIDE)
     filled: Array = np.maximum(seen.high / high, seen.low / low)
     return filled
 

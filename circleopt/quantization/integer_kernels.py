@@ -100,6 +100,11 @@ class IntegerKernels:
             self.tensor(x, dtype, quantization) if is_float(x) else self._copies[x]
             for x in n.operands
         ]
+        match n, operands:
+            case op.Minimum(), [x, Const(uniform=127)] if (
+                dtype is DType.INT8 and x.type.shape == n.type.shape
+            ):
+                return x  # its integers end there
         if not isinstance(n, Multiple):
             return n.with_operands(operands, type=n.type.with_dtype(dtype, quantization))
         new = n.with_operands(operands)

@@ -10,21 +10,26 @@ from circleopt.analysis.constants import is_weight
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Node
-from circleopt.quantization.equalization import equalize, groups_of
+from circleopt.quantization.equalization import Equalization
 from circleopt.quantization.layers import is_float, is_layer
 from circleopt.quantization.lowering import Lowering
 from circleopt.quantization.masks import limit_masks, maskable
 from circleopt.quantization.modes import Mode, Precision
-from circleopt.quantization.plan import Plan, tied_tables, units_of
+from circleopt.quantization.norms import normalize_in_steps, variances
+from circleopt.quantization.plan import Plan, plain_plan, tied_tables, units_of
 from circleopt.quantization.ranges import choose_ranges
-from circleopt.quantization.statistics import Channels, Histogram, Observe, Patches
+from circleopt.quantization.statistics import Histogram, Observe, Patches
 from circleopt.quantization.support import Support
 from circleopt.quantization.weights import Weights
 from circleopt.types import DType
+from circleopt.types.dtype import Array
 
 
 class Quantizer:
-    """It changes `module`, but only into another float form. `graphs` are those to quantize."""
+    """It changes `module`, but only into another float form. `graphs` are those to quantize.
+
+    `mixed` says that many layers will be wider than the mode, and the form should suit those.
+    """
 
     def __init__(
         self,
@@ -33,41 +38,49 @@ class Quantizer:
         mode: Mode,
         support: Support,
         observe: Observe | None,
+        mixed: bool = False,
     ) -> None:
         self.module, self._graphs, self._mode, self._support = module, graphs, mode, support
         self._ranges: dict[DType, dict[Node, Range]] = {DType.INT8: {}, DType.INT16: {}}
+        self.all_int8 = mode.precision is Precision.INT8 and not mixed
         self._weights = Weights({})
+        self._floors: dict[Node, Array] = {}
         if observe and mode.needs_data:
             self._prepare(observe)
         if observe and mode.precision is not Precision.STORED_FP16:
             self._calibrate(observe)
         self.units = units_of(graphs, mode)
         self._tied = tied_tables(module)
+        self.plain_plan = plain_plan(self.units, mode)
 
-    def lowering(self, plan: Plan | None = None, io_type: DType | None = None) -> Lowering:
-        """Without a plan, everything has the mode's own precision."""
-        if plan is None:
-            plan = dict.fromkeys(chain(*self.units), self._mode.precision)
+    def lowering(self, plan: Plan, io_type: DType | None = None) -> Lowering:
         # Four bits cost a language model far more in its last layer than in any other.
         spared = [n for n in self._tied if plan.get(n) is Precision.DYNAMIC_INT4]
         plan = {**plan, **dict.fromkeys(spared, Precision.DYNAMIC_INT8)}
         return Lowering(self.module, plan, self._support, self._weights, self._ranges, io_type)
 
     def _prepare(self, observe: Observe) -> None:
-        groups = {graph: list(groups_of(graph)) for graph in self._graphs}
-        channels = {x: Channels(x) for group in chain(*groups.values()) for x in group.tensors}
-        scores = {x: Histogram(x) for graph in self._graphs for x in maskable(graph)}
-        observe(self.module, [*channels.values(), *scores.values()])
-        for graph in self._graphs:
-            limit_masks(graph, scores)
-            equalize(graph, groups[graph], channels)
+        graphs, precisions, all_int8 = self._graphs, self._support.precisions(), self.all_int8
+        # Sixteen bits are enough for the narrowest channel as it is.
+        equalized = [Equalization(g, all_int8) for g in graphs if Precision.INT8 in precisions]
+        in_steps = graphs if Precision.INT16 in precisions and not all_int8 else []
+        watched = chain(*map(maskable, graphs), *map(variances, in_steps))
+        histograms = {x: Histogram(x) for x in watched}
+        channels = [seen for each in equalized for seen in each.seen.values()]
+        observe(self.module, [*channels, *histograms.values()])
+        for graph in graphs:
+            limit_masks(graph, histograms)
+        for each in equalized:
+            self._floors.update(each.apply())
+        for graph in in_steps:
+            normalize_in_steps(graph, histograms)
 
     def _calibrate(self, observe: Observe) -> None:
         nodes = [n for graph in self._graphs for n in graph.ordered()]
         layers = [n for n in nodes if is_layer(n)]
         patches = {n: Patches(n) for n in layers if not isinstance(n, op.TransposeConv)}
         tensors = filter(_is_activation, nodes if self._mode.needs_data else ())
-        histograms = {x: Histogram(x) for x in tensors}
+        histograms = {x: Histogram(x, self._floors.get(x)) for x in tensors}
         observe(self.module, [*patches.values(), *histograms.values()])
         self._weights = Weights({n: seen for n, seen in patches.items() if seen.is_usable})
         for dtype, ranges in self._ranges.items():

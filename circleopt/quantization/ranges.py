@@ -46,6 +46,9 @@ def _own_range(seen: Histogram, dtype: DType) -> Range:
         *[_sensitive_range(seen, user) for user in tensor.users] or [ANY], strict=True
     )
     limits = overlap((min(lows), max(highs)), range_of(tensor))
+    match tensor:
+        case op.Minimum(_, op.Const(uniform=float(ceiling))):
+            limits = overlap(limits, (-math.inf, ceiling))
     # Leave room for values that calibration did not see, if it saw few or there are bits to spare.
     few = seen.count < _MANY_VALUES
     room = (1 + few * 2 / math.sqrt(seen.count)) * (2 if dtype is DType.INT16 else 1)

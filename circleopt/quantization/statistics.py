@@ -36,29 +36,38 @@ Observe: TypeAlias = Callable[[Module, Sequence[Observer]], None]
 class Channels:
     """The extremes and the power along the last axis, whose size must not change."""
 
-    def __init__(self, tensor: Node) -> None:
-        self.tensor, self.rows = tensor, 0
+    def __init__(self, tensor: Node, floor: float) -> None:
+        self.tensor, self.rows, self._floor = tensor, 0, floor
         self.low = self.high = self.squares = np.zeros(1)
 
     def add(self, values: Array) -> None:
         rows = values.reshape(-1, values.shape[-1])
-        self.low = np.minimum(self.low, rows.min(axis=0))
+        self.low = np.minimum(self.low, rows.min(axis=0).clip(self._floor))
         self.high = np.maximum(self.high, rows.max(axis=0))
         self.squares = self.squares + np.einsum("rc,rc->c", rows, rows)
         self.rows += len(rows)
 
+    @property
+    def is_usable(self) -> bool:
+        return self.rows > 0 and bool(np.isfinite(self.squares).all())
+
 
 class Histogram:
-    """Counts values by their leading bits, so it needs no range in advance."""
+    """Counts values by their leading bits, so it needs no range in advance.
 
-    def __init__(self, tensor: Node) -> None:
-        self.tensor = tensor
+    Those below their channel's floor count as that.
+    """
+
+    def __init__(self, tensor: Node, floors: Array | None = None) -> None:
+        self.tensor, self._floors = tensor, floors
         self.low, self.high = math.inf, -math.inf
         self.lowest_peak = math.inf
         """For the operand of a Softmax, the least of its rows' largest values."""
         self._counts = np.zeros(_BIN_COUNT, np.int64)
 
     def add(self, values: Array) -> None:
+        if self._floors is not None:
+            values = np.maximum(values, self._floors, dtype=np.float32)
         self.low = float(np.minimum(self.low, values.min()))
         self.high = float(np.maximum(self.high, values.max()))
         bins = values.reshape(-1).view(np.uint32) >> _DROPPED_BITS

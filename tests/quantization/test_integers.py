@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circleopt
-from circleopt import DType, Graph
+from circleopt import DType, Graph, Type
 from circleopt import nodes as op
 from circleopt.errors import CircleOptWarning
 from circleopt.nodes import Act, Const, Padding, i32
@@ -118,21 +118,26 @@ def test_an_npu_takes_all_but_the_float_interface():
     assert not summary.target.rejections
 
 
-@pytest.mark.parametrize("activation", [Act.RELU, Act.RELU6])
-def test_channels_of_unequal_size_are_equalized(activation, monkeypatch):
-    before = convnet(spread=50, activation=activation)
-    data, unseen = samples(before), samples(before, 4, seed=1)
-    equalized = error_between(before, quantized(before, "int8", data)[0], unseen)
-    monkeypatch.setattr("circleopt.quantization.quantizer.equalize", lambda *_: None)
-    assert equalized < 0.3 * error_between(before, quantized(before, "int8", data)[0], unseen)
+@pytest.mark.parametrize("spelling", ["mul", "difference"])
+def test_rows_of_very_unequal_size_are_normalized_in_int16(spelling):
+    x, axis = tensor(8, 64), i32([1])
+    centred = op.Sub(x, mean := op.Mean(x, axis, keep_dims=True))
+    squares = op.Mul(centred, centred) if spelling == "mul" else op.SquaredDifference(x, mean)
+    variance = op.Add(op.Mean(squares, axis, keep_dims=True), const(1e-5))
+    before = model(x, dense(op.Mul(centred, op.Rsqrt(variance)), 8, 64), "tflite")
+    sizes = np.geomspace(1, 100, 8, dtype=np.float32)[:, None]
+    data = [{"x": sample["x"] * sizes} for sample in samples(before)]
+    after, _ = quantized(before, "int16x8", data)
+    assert not float_operators(after)
+    assert error_between(before, after, data[:4]) < 0.02
 
 
-def test_a_tensor_that_the_caller_sees_is_not_stretched():
-    x = tensor(4, 8)
-    hidden = op.FullyConnected(x, const(weights(8, 8).array * np.geomspace(1, 0.1, 8)[:, None]))
-    before = model(x, [hidden, dense(hidden, 4, 8)], "tflite")
-    data = samples(before)
-    assert error_between(before, quantized(before, "int8", data)[0], data[:2]) < 0.03
+def test_angles_from_positions_stay_exact():
+    positions = op.Input(type=Type(DType.INT32, [16, 1]), name="x")
+    angles = op.FullyConnected(op.Cast(positions, type=tensor(16, 1).type), weights(8, 1))
+    before = model(positions, dense(op.Sin(angles), 8, 8), "tflite")
+    data = [{"x": np.arange(start, start + 16, dtype=np.int32)[:, None]} for start in (0, 900)]
+    assert error_between(before, quantized(before, "int8", data)[0], data) < 0.03
 
 
 @pytest.mark.parametrize("lowest", [-np.inf, -3e38, -1e4])

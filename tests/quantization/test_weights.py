@@ -46,6 +46,13 @@ def test_each_mode_shrinks_the_weights_and_says_what_it_cost(mode, dtype, size, 
     assert "tflite-micro" not in summary.runtimes and "litert-cpu" in summary.runtimes
 
 
+def test_among_four_bit_layers_the_smallest_keep_eight():
+    x = tensor(1, 256)
+    y = dense(op.Tanh(dense(op.Tanh(dense(x, 256, 256)), 256, 256, seed=1)), 32, 256)
+    after, _ = quantized(model(x, y, "tflite"), "weights-int4", target="litert-cpu")
+    assert [n.weights.type.dtype for n in operators(after, op.FullyConnected)] == ["i4", "i4", "i8"]
+
+
 def test_a_layer_without_a_fast_integer_kernel_keeps_the_float_one():
     before = convnet()
     after, _ = quantized(before, "weights-int4", target="litert-cpu")
