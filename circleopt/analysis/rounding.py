@@ -37,7 +37,8 @@ class Step(IntEnum):
 def step_of(n: Node) -> Step:
     """What an operator does to the last bits of its float operands."""
     module = n.graph.module if n.graph else None
-    if module and module.imported and isinstance(n, (op.Quantize, *_HYBRID)):
+    halves = isinstance(n, op.Cast) and n.type.dtype.is_float
+    if module and module.imported and (halves or isinstance(n, (op.Quantize, *_HYBRID))):
         return Step.NONE  # these never saw the very floats that ONNX's runtime rounds
     if isinstance(n, op.Cast):
         step = {DType.BOOL: Step.THRESHOLD, DType.FLOAT32: Step.NONE, DType.FLOAT64: Step.NONE}

@@ -5,7 +5,7 @@ The runner always returns to the earliest pass that has work, so the order is a 
 
 # isort: off
 from circleopt.passes.simplify import grouped_query, unit_axes
-from circleopt.passes.tune import dynamic_upsampling, embeddings, float_attention, grouped_depthwise
+from circleopt.passes.tune import dynamic_upsampling, embeddings, grouped_depthwise, slow_int8
 from circleopt.passes.fuse import (
     activations, affine_into_consumer, affine_into_producer, batch_norm, clamps, fully_connected,
     gated_activations, leaky_relu, merge_branches, merge_layers, norms, padding, powers, rope,
@@ -123,7 +123,8 @@ TUNE: tuple[Pass, ...] = (
     split_convolutions.turn_column_image,
     split_convolutions.split_wide_depthwise,
     grouped_depthwise.group_wide_depthwise,
-    float_attention.dequantize_attention,
+    slow_int8.dequantize_attention,
+    slow_int8.split_int8_hardswish,
     embeddings.use_embedding_lookup,
     rows.pad_whole_rows,
     rows.join_gathered_runs,
@@ -134,7 +135,8 @@ DEFAULT = (*GENERAL, *TUNE)
 
 FOR_IMPORTED = (
     grouped_depthwise.group_wide_depthwise,
-    float_attention.dequantize_attention,
+    slow_int8.dequantize_attention,
+    slow_int8.split_int8_hardswish,
     embeddings.use_embedding_lookup,
 )
 """The default runs these only on a model from ONNX, which has no kernels or rounding to keep."""

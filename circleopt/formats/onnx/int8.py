@@ -7,6 +7,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.activations import ACTIVATIONS, CLAMPS
 from circleopt.builder.eager import derived, make, make_all, number
+from circleopt.builder.scalars import int8_scalar
 from circleopt.formats.onnx.int8_activations import as_activation
 from circleopt.nodes import Act, Const, Node
 from circleopt.types import DType, Quantization, Type
@@ -45,9 +46,15 @@ def dequantized(x: Node) -> Node:
     if isinstance(x, Const):
         return make(op.Dequantize(x if x.type == signed else _shifted_constant(x, signed)))
     match x := _converted(x, signed):
-        case op.Quantize(op.Erf() as exact):  # unrounded, so that its GELU can be fused
-            return exact
+        case op.Quantize(op.Erf(inner) as exact) if _is_scaled(inner):
+            return exact  # unrounded, so that its GELU can be fused
     return make(op.Dequantize(x))
+
+
+def _is_scaled(x: Node) -> bool:
+    while isinstance(x, op.Quantize | op.Dequantize):
+        x = x.x
+    return isinstance(x, op.Mul | op.Div)
 
 
 def _converted(x: Node, type: Type) -> Node:
@@ -164,12 +171,10 @@ def _affine(x: Node, type: Type) -> Node | None:
     ratios = np.array([given.scales[0] * factor, abs(offset) / 127 or step]) / step
     if not ((ratios > 2**-8) & (ratios < 2**7)).all():  # XNNPACK refuses other ratios
         return None
-    result = make(op.Mul(stored, _exactly(factor), type=scaled)) if factor != 1 else stored
-    return make(op.Add(result, _exactly(offset), type=type)) if offset else _converted(result, type)
-
-
-def _exactly(value: float) -> Const:
-    return Const(np.int8(127 * np.sign(value)), type=Type(I8, (), Quantization(abs(value) / 127)))
+    result = make(op.Mul(stored, int8_scalar(factor), type=scaled)) if factor != 1 else stored
+    return (
+        make(op.Add(result, int8_scalar(offset), type=type)) if offset else _converted(result, type)
+    )
 
 
 def _is_bias(x: Node, dense: Node) -> bool:

@@ -202,3 +202,11 @@ def test_a_table_is_tied_inside_a_branch():
     text = f"(int64[N] ids, bool c) => (float[] y) {{ {body} }}"
     module = assert_matches(model_of(text, table=table, copy=table.T), {"N": 3})
     assert len(to_bytes(module)) < 1.1 * table.nbytes
+
+
+def test_a_half_precision_output_stops_no_fusion():
+    body = "p = Add(x, three) c = Clip(p, zero, six) m = Mul(x, c) y = Div(m, six)"
+    numbers = {"zero": np.float16(0), "three": np.float16(3), "six": np.float16(6)}
+    module = load(model_of(f"(float16[N,8] x) => (float16[] y) {{ {body} }}", **numbers))
+    circleopt.optimize(module)
+    assert op_counts(module) == {"Cast": 2, "HardSwish": 1}

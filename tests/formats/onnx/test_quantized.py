@@ -260,3 +260,15 @@ def test_copies_of_uint8_values_need_no_shift_back_and_forth():
     body = "f = Flatten(q) t = Transpose(f) c = DequantizeLinear(t, xs, xz) b = Add(c, c)"
     module = assert_matches(between(body, np.uint8, "2,4,3"), compare=within_one_step)
     assert op_counts(module)["Quantize"] == 1
+
+
+def test_a_large_hardswish_stays_integer_and_in_the_delegate():
+    module = assert_matches(between("b = HardSwish(a)", np.uint8, "8,256"), compare=within_one_step)
+    assert float_operators(module) == ["Dequantize"] and "HardSwish" not in op_counts(module)
+
+
+def test_a_layer_after_an_erf_is_integer():
+    body = """e = Erf(a) eq = QuantizeLinear(e, xs, xz) d = DequantizeLinear(eq, xs, xz)
+              w = DequantizeLinear<axis=0>(wq, ws, wz) b = Conv(d, w)"""
+    model = between(body, np.uint8, **quantized_weights((4, 4, 1, 1), 0))
+    assert "Conv2D" not in float_operators(assert_matches(model, compare=within_one_step))

@@ -1,15 +1,35 @@
-"""Statically quantized attention, in float where the delegate has no integer kernel for it.
-
-LiteRT's own int8 BatchMatMul is a plain loop, some twenty times slower than XNNPACK's float one.
-"""
+"""int8 operators that XNNPACK leaves to LiteRT's own kernels, where those are plain loops."""
 
 from __future__ import annotations
 
 from circleopt import nodes as op
+from circleopt.builder.scalars import int8_scalar
 from circleopt.nodes import Node
 from circleopt.rewriting.context import Context
 from circleopt.rewriting.passes import rewrite
-from circleopt.types import DType, Type
+from circleopt.targets.cost import elements
+from circleopt.types import DType, Quantization, Type
+
+_GATE = Type(DType.INT8, None, Quantization(6 / 255, -128))  # its range does the clamp
+_LEAST_ELEMENTS = 1024  # fewer are not worth two more calls
+
+
+@rewrite(op.HardSwish)
+def split_int8_hardswish(n: op.HardSwish, context: Context) -> Node | None:
+    """Spell an int8 HardSwish as an Add and two Muls, for XNNPACK. Default for ONNX only."""
+    given, wanted = n.x.type.quantization, n.type.quantization
+    if not (given and wanted) or n.type.dtype is not DType.INT8:
+        return None
+    if not context.target.leaves_delegate(n) or elements(n) < _LEAST_ELEMENTS:
+        return None
+    # The gate is off by up to 1 / 510, where x is within 3 of 0. That may cost half a step.
+    scale, zero = given.scales[0], given.zero_points[0]
+    if min(3, scale * (128 + abs(zero))) / 510 > wanted.scales[0] / 2:
+        return None
+    sixth = op.Mul(
+        n.x, int8_scalar(1 / 6), type=Type(DType.INT8, None, Quantization(scale / 6, zero))
+    )
+    return op.Mul(sixth, op.Add(n.x, int8_scalar(3), type=_GATE))
 
 
 @rewrite(op.BatchMatMul, op.Softmax)
