@@ -34,7 +34,7 @@ _MOST_DECISIONS = 32
 _ELEMENTS, _CLASSES = 6, 256  # goals of one comparison, and of one ArgMax or table
 _BROOD = 32  # inputs tried in one round
 _PATIENCE = 12  # rounds in which no goal is reached
-_MOST_BOUNDARIES, _HALVINGS = 12, 24
+_USUAL_BOUNDARIES, _MOST_BOUNDARIES, _HALVINGS = 12, 48, 24
 _LARGEST = 1e9
 
 
@@ -150,7 +150,9 @@ class Search:
         ends = {g: [x, y] for g, (x, y) in enumerate(zip(above, below, strict=True)) if x and y}
         # The goals of all decisions take turns.
         order = sorted(ends, key=lambda goal: goal - self._goals.index(self._goals[goal]))
-        goals = order[: min(_MOST_BOUNDARIES, max(self._budget, 0) // _HALVINGS)]
+        affordable = max(self._budget, 0) // _HALVINGS
+        wanted = np.clip(affordable // 3, _USUAL_BOUNDARIES, _MOST_BOUNDARIES)
+        goals = order[: min(wanted, affordable)]
         for halving in range(_HALVINGS if goals else 0):
             middles = [self._between(*ends[goal]) for goal in goals]
             for goal, middle, scores in zip(goals, middles, self._scores(middles), strict=True):

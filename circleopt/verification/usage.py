@@ -256,6 +256,8 @@ def _turning_points(user: Node, x: Node) -> list[Array | float]:
         return [np.array([-1.5, -1, -0.5, 0.5, 1, 1.5, 2.5])]
     if isinstance(user, _SINGULAR_AT_ZERO) or (isinstance(user, op.Div) and user.y is x):
         return [0]
+    if isinstance(user, op.Cast) and user.type.dtype is DType.BOOL:
+        return [0]
     if isinstance(user, op.Add) and user.fused_activation_function is not Act.NONE:
         c, bounds = _other_constant(user, x), RANGES.get(user.fused_activation_function, ())
         return [] if c is None else [bound - c for bound in bounds]

@@ -42,6 +42,8 @@ def test_pair_that_ordinary_inputs_do_not_tell_apart(a):
         ),
         ("%x: f32[8]", "@", "select_v2(%x > 0.0, %x, 0.0)", "relu(%x)"),  # only NaN shows it
         ("%x: f32[2, 8]", "%x * rsqrt(mean(%x * %x, [1], keep_dims=true) + @)", "1e-6", "1e-5"),
+        ("%x: f32[8]", "cast(%x - @, type=bool)", "3.3", "4.4"),
+        ("%x: f32[16]", f"arg_max(%x + f32[16] {{50, {'0, ' * 14}@}}, 0)", "0", "2"),
         ("%x: f32[8]", "logistic(tanh(%x) - @)", "16.0", "15.0"),
         ("%on: bool[3]", "logical_or(%on, bool[3] {@, false, false})", "false", "true"),
         ("%x: f32[4]", LOOKUP.replace("ROW", "minimum(relu(%x / 500.0), 3.0)"), "4", "5"),
