@@ -36,7 +36,8 @@ def breach(subject, name):
 
 def _faults(subject, target):
     module = subject.module.copy()
-    before, kinds = rejected(module, target), _kinds_of_fault(module, target)
+    strict = target.fallback or target  # what is left to a fallback may give way to cheaper
+    before, kinds = rejected(module, target), _kinds_of_fault(module, strict)
     summary = circleopt.optimize(module, target=target)
     result, left = subject.saved(module), summary.target.rejections
     resizes = target.resizes and not summary.new.fixed_sizes
@@ -44,7 +45,7 @@ def _faults(subject, target):
     if len(on_disk := rejected(result.module, target)) != len(left):
         yield "a true summary", f"it lists {left}, but the file has {[*on_disk.values()]}"
     # A Reshape or Cast at the end of a lowered chain stays on the host in the chain's place.
-    after = _kinds_of_fault(result.module, target, spare=(View, Shape, Cast))
+    after = _kinds_of_fault(result.module, strict, spare=(View, Shape, Cast))
     new = [why for k, why in after.items() if k not in kinds and not hasattr(k, "sometimes")]
     if new or (left and not before):
         yield "no new fault", new[0] if new else str(left[0])
