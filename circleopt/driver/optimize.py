@@ -223,7 +223,7 @@ def _runtimes(module: Module, target: Combined) -> tuple[str, ...]:
         t
         for t in target.members
         if t is owner
-        or t in target.whole
+        or (t in target.whole and (not target.tolerated[t] or t.accepts(module)))
         or (t is target.lead and (t.fallback or t.accepts(module)))
     )
     return tuple(each.name for each in kept)

@@ -88,6 +88,12 @@ class GuardedRun:
             return self.run(plan.without(rivals))
 
     def _run(self, plan: Plan) -> Counter[str]:
+        # A runtime may get the input right by luck, which no change is sure to keep.
+        lucky = {each: kinds for each in self.target.whole if (kinds := self.tolerated[each])}
+        if lucky and not self.module.imported:
+            careful = self._with_earned_kinds(plan._replace(repairs=lucky))
+            if not careful.changes or self._keeps_promises():
+                return careful.changes
         first = self._with_earned_kinds(plan)
         if not self.tolerated or not first.changes or self._keeps_promises():
             return first.changes
@@ -153,11 +159,9 @@ class GuardedRun:
 
     def _links_more_for_nothing(self, saved: Module) -> bool:
         """Forbidding a kind does not stop saving, or a repair, from adding it."""
-        if self.target.firmware in (None, self.target.lead):
-            return False
         operators = operator_kinds(saved)
         new = operators.keys() - self.operators.keys()
-        return bool(new) and operators.total() >= self.operators.total()
+        return bool(self.memory and new) and operators.total() >= self.operators.total()
 
     def _wronged(self, saved: Module) -> list[Target]:
         """The targets that find a kind of fault which the input did not have."""

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     forbidden: frozenset[str] = frozenset()
     """Kinds of operator that no pass may make."""
     repairs: Mapping[Target, Container[object]] = {}
-    """Targets that a run without this has wronged, each with the faults that the input had."""
+    """Targets that a run may wrong without this, each with the faults that the input had."""
 
     def without(self, names: Container[str]) -> Plan:
         general, tune = ([p for p in stage if p.name not in names] for stage in self[:2])
@@ -108,7 +108,7 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
         run([*general, *plan.tune, *last])
     if changed:
         run([copy_shared_views])  # any pass can make the need for it
-    if plan.repairs:
+    if changed and plan.repairs:
         from circleopt.passes.legalize.legalizer import repairing
 
         run([repairing(plan.repairs)])

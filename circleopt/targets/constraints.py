@@ -65,6 +65,10 @@ def is_constant(tensor: Node) -> bool:
     return isinstance(tensor, op.Const | op.Encoded)
 
 
+def is_dynamic(tensor: Node) -> bool:
+    return None in map(dim.declared, tensor.type.shape or ())
+
+
 def is_output(tensor: Node) -> bool:
     return any(type(reader) is op.Output for reader, _ in tensor.uses)
 
@@ -158,6 +162,10 @@ def activations(*allowed: Act) -> Constraint:
 
 clamps_only = activations(Act.RELU, Act.RELU6, Act.RELU_N1_TO_1)
 NO_IMPLIED_AXES = (option("ellipsis_mask", 0), option("new_axis_mask", 0))
+
+
+def static(n: Node) -> str | None:
+    return "its result has a dynamic axis; it must be static" if is_dynamic(n) else None
 
 
 def static_past_batch(n: Node) -> str | None:

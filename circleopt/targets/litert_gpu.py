@@ -363,7 +363,8 @@ _OPERATORS: Operators = {
     op.Reshape: [c.no_scalar],
     op.ResizeBilinear: [c.one_alignment],
     op.ReverseV2: [c.one_axis],
-    op.Slice: [c.dtype_of("begin", "i32")],
+    # A Slice with a dynamic axis gives a dynamic tensor, and the whole model then fails to load.
+    op.Slice: [c.dtype_of("begin", "i32"), c.static],
     op.Softmax: [c.min_rank(2), c.option("beta", 1)],
     op.StablehloComposite: [_known_composite],
     op.StridedSlice: [_bounds, c.option("shrink_axis_mask", 0), *c.NO_IMPLIED_AXES],

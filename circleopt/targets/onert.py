@@ -13,7 +13,7 @@ from circleopt.targets.constraints import Reasons, at_most, sizes, within
 from circleopt.targets.cost import PriceList
 from circleopt.targets.onert_cost import work
 from circleopt.targets.target import Operators, Target
-from circleopt.types import DType, dim
+from circleopt.types import DType
 
 _STORED = c.dtype_list("f32 i8 u8 i16 i32 i64 u32 bool ggml_q4_0 ggml_q8_0")
 _SIZE_OPERANDS = ("begin", "end", "limit", "multiples", "shape", "size")
@@ -67,9 +67,16 @@ def _loadable(n: Node) -> str | None:
 def _spares_outputs(n: Node) -> str | None:
     """Where onert allocates the outputs, as it does from Python, it plans them as any tensor."""
     for x in n.operands:
-        if x and not isinstance(x, op.Leaf) and c.is_output(x):
+        if x and not isinstance(x, op.Leaf) and c.is_output(x) and not _is_read_last(x):
             return "it reads an output of the model, whose memory onert then reuses"
     return None
+
+
+def _is_read_last(x: Node) -> bool:
+    """Whether the last operator reads `x`, in whatever order they run."""
+    results = {port.x for port in x.graph.outputs} if x.graph else set()
+    ends = [y for y in results if not any(user.code for user in y.users)]
+    return len(ends) == 1 and x in ends[0].operands
 
 
 @c.sometimes
@@ -77,17 +84,9 @@ def _sized_ahead(n: Node) -> str | None:
     """Where onert allocates the outputs, it needs their sizes before the run."""
     settings = (getattr(n, name) for name in n.operand_names if name in _SIZE_OPERANDS)
     computed = any(x and not c.is_constant(x) for x in settings)
-    if computed and _is_dynamic(n) and (not n.graph or any(map(_is_dynamic, n.graph.outputs))):
+    if computed and c.is_dynamic(n) and (not n.graph or any(map(c.is_dynamic, n.graph.outputs))):
         return "its size is computed at run time, so onert cannot allocate a dynamic output"
     return None
-
-
-def _static(n: Node) -> str | None:
-    return "it has a dynamic axis; its shape must be static" if _is_dynamic(n) else None
-
-
-def _is_dynamic(tensor: Node) -> bool:
-    return None in map(dim.declared, tensor.type.shape or ())
 
 
 def _four_axes(n: Node) -> str | None:
@@ -178,7 +177,7 @@ _OPERATORS: Operators = {
     **{classes: [c.dtypes(names)] for names, classes in _KERNELS.items()},
     # SPLIT_V loads, and gives zeros.
     (op.View, op.Shape, op.Rank, op.If, op.While): [],
-    _UNRESIZABLE: [_static],
+    _UNRESIZABLE: [c.static],
     (op.ArgMax, op.ArgMin): [c.dtype_of("x", "f32 u8 i32")],
     (op.Select, op.SelectV2): [c.dtype_of("x", "f32"), _four_axes_to_broadcast],
     (op.Maximum, op.Minimum): [_four_axes],

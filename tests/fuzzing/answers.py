@@ -75,11 +75,12 @@ class Witness:
     def difference(self, outputs, runtime, feed, right=(BUILTIN,)):
         expected = self.model.run(BUILTIN, feed).outputs
         masks = [_finite(x) for x in expected]
-        for other in right if feed.name == NOT_FINITE else ():
+        judges = [each for each in {*right, XNNPACK} if self.is_right(each, feed)]
+        if feed.name == NOT_FINITE:
+            outputs, expected = ([_flushed(x) for x in side] for side in (outputs, expected))
+        for other in judges if feed.name == NOT_FINITE else ():
             answers = zip(self.model.run(other, feed).outputs, expected, masks, strict=True)
-            masks = [
-                mask & _near(got, want, mask) & ~_is_underflow(want) for got, want, mask in answers
-            ]
+            masks = [mask & _near(got, want, mask) for got, want, mask in answers]
         fault = self._mismatch(outputs, expected, masks, runtime)
         if not fault or self.well_conditioned:
             return fault
@@ -168,12 +169,13 @@ class Witness:
 def _is_undefined(n, seen, runtime):
     """Which of its operands a NaN beats depends on their order, and no integer stands for it.
 
-    XNNPACK's depthwise kernels spread it through spare taps, whose weights are zero.
+    XNNPACK's depthwise kernels spread it through spare taps, whose weights are zero, and its
+    roots of infinity depend on what it fuses them with.
     """
     orders = isinstance(n, op.ReduceMax | op.ReduceMin | op.MaxPool2D | op.ArgMax | op.ArgMin)
     hybrid = isinstance(n, _LAYERS) and n.operands[1].type.quantization
     rounds = isinstance(n, op.Quantize | op.Cast) and n.type.dtype.is_integer
-    if isinstance(n, op.DepthwiseConv2D) and runtime == XNNPACK:
+    if isinstance(n, op.DepthwiseConv2D | op.Sqrt | op.Rsqrt) and runtime == XNNPACK:
         return not _finite(seen[n.x]).all()
     if not (orders or hybrid or rounds or isinstance(n, op.TopKV2)):
         return False
@@ -185,7 +187,7 @@ def _is_misused(n, seen, meant):
     if isinstance(n, _LAYERS):
         axes = slice(None) if isinstance(n, op.TransposeConv) else slice(-1, None)
         return seen[n.x].shape[axes] != meant[n.x].shape[axes]
-    if not isinstance(n, op.Elementwise):
+    if not isinstance(n, op.Elementwise | op.BroadcastTo):
         return False
     sizes = (
         zip(*(side[each].shape[::-1] for each in (x, n) for side in (seen, meant)), strict=False)
@@ -207,9 +209,9 @@ def _finite(x):
     return np.abs(x) < _FINITE if x.dtype == np.float32 else np.ones(x.shape, bool)
 
 
-def _is_underflow(x):
-    """What is left of 1 / sqrt(infinity), where that was the largest float."""
-    return (x != 0) & (np.abs(x) < _FINITE**-0.5) if x.dtype == np.float32 else np.False_
+def _flushed(x):
+    """Without what is left of 1 / sqrt(infinity), where that was the largest float."""
+    return np.where(np.abs(x) < _FINITE**-0.5, 0, x) if x.dtype == np.float32 else x
 
 
 def _near(got, want, mask, tolerance=_TOLERANCE):

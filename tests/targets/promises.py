@@ -13,7 +13,11 @@ from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ONERT, XNNPACK
 
 _DEVICES = {"litert-cpu": XNNPACK, "litert-gpu": GPU, "onert": ONERT, "tflite-micro": MICRO}
 # These are the default's. With a target, they may be the price of running at all.
-_NOT_PROMISED = ("no new kind of operator for nothing", "no larger arena")
+_NOT_PROMISED = (
+    "no new kind of operator for nothing",
+    "no larger arena",
+    "the same bits ahead of a rounding step",
+)
 
 
 def first_breach(subject, selection):
@@ -109,6 +113,8 @@ def _faults_on_device(subject, result, device):
         run = result.run(device, feed)
         if "Cannot convert string to NNFW_TYPE" in run.refusal:
             continue  # onert's Python binding, not onert
+        if device == XNNPACK and not subject.witness.is_right(device, feed):
+            continue  # it takes what it likes, whatever the target says
         if run.outputs is None or not run.whole:
             yield "running on the device", run.refusal or "it left operators to the CPU"
         elif fault := subject.witness.difference(run.outputs, device, feed):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 
-from circleopt.analysis.axes import Perm, compose, identity, inverse
+from circleopt.analysis.axes import Perm, compose, identity, inverse, named_axes
 from circleopt.analysis.constants import stored_constant
+from circleopt.analysis.shapes import shape_of
 from circleopt.builder.movement import reshape
 from circleopt.builder.movement import transpose as transposed
 from circleopt.graph import Graph
-from circleopt.nodes import Node, Transpose, i32
+from circleopt.nodes import Mean, Node, Reduce, ReduceProd, Sum, Transpose, i32
 from circleopt.passes.layout.costs import Form, Plan, cheapest_plan, form_of, transpose_prices
 from circleopt.passes.layout.network import Network, Operator, Read, Root
 from circleopt.passes.layout.orders import Move, rebuilt, tensor_order
@@ -26,6 +27,9 @@ def optimize_layout(graph: Graph, context: Context) -> bool:
     network = Network(graph)
     if not network.roots:
         return False
+    for node, operator in network.operators.items():
+        if isinstance(node, Mean | Sum | ReduceProd) and context.rounding.feeds_rounding(node):
+            operator.orders[:] = [o for o in operator.orders if _adds_in_order(node, o)]
     frozen: set[Root] = set()
     prices = transpose_prices(network, context.target.cost)
     present = dict.fromkeys(node for root in network.roots.values() for node, _ in root.transposes)
@@ -44,6 +48,12 @@ def optimize_layout(graph: Graph, context: Context) -> bool:
         else:
             return not rebuild.refused_roots and rebuild.commit()
     return False
+
+
+def _adds_in_order(n: Reduce, order: Perm) -> bool:
+    """Whether a reduction meets its elements in the same order, and so rounds alike."""
+    axes = [axis for axis in named_axes(n) or () if shape_of(n.x)[axis] != 1]
+    return [axis for axis in order if axis in axes] == sorted(axes)
 
 
 def _dear_roots(

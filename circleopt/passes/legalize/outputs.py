@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from circleopt import nodes as op
-from circleopt.builder.movement import reshape_sizes
+from circleopt.analysis.slices import Section
+from circleopt.builder.movement import copy_of, reshape_sizes
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node, Output, i32
 from circleopt.shape_infer import typed
@@ -37,8 +38,8 @@ def _shield(x: Node, graph: Graph, target: Target) -> bool:
     outputs = [user for user in x.users if isinstance(user, Output)]
     if not (before := sum(len(target.faults(reader)) for reader in readers)):
         return False
-    rank = x.type.rank or 0
-    for copy in (_copy(x, graph), op.Slice(x, i32([0] * rank), i32([-1] * rank))):
+    sliced = [copy_of(Section.whole(x))] if x.type.rank else []
+    for copy in (_copy(x, graph), *sliced):
         added = graph.add(typed(copy), position=outputs[0].position, stem=outputs[0].name)
         for output in outputs:
             graph.set_operand(output, 0, copy)
