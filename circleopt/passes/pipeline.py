@@ -11,7 +11,8 @@ from circleopt.passes.fuse import (
     gated_activations, leaky_relu, merge_branches, merge_layers, norms, padding, powers, rope,
 )  # fmt: skip
 from circleopt.passes.layout import (
-    channel_shuffle, forward_transpose, group_norm, optimize, shuffles, transpose_chains,
+    channel_shuffle, forward_transpose, group_norm, optimize, pixel_phases, shuffles,
+    transpose_chains,
 )  # fmt: skip
 from circleopt.passes.legalize import decompose, unroll_lstm
 from circleopt.passes.simplify import (
@@ -92,7 +93,7 @@ GENERAL: tuple[Pass, ...] = (
     # Transposes that no axis order removes.
     shuffles.fold_transpose_into_weights,
     shuffles.fuse_pixel_shuffle,
-    shuffles.fuse_space_to_depth,
+    pixel_phases.fuse_space_to_depth,
     channel_shuffle.remove_channel_shuffle,
     transpose_chains.merge_transposes_across_reshape,
     # These pick the fastest spelling, which may hide a pattern from the passes above.

@@ -22,6 +22,7 @@ from circleopt.builder.movement import permuted_constant, reshape, reshape_sizes
 from circleopt.nodes import Const, Node, i32
 from circleopt.nodes.dispatch import Table
 from circleopt.passes.layout.orders import LayoutRule, Move, one_each
+from circleopt.targets.cost import elements
 from circleopt.types import DType
 
 _rule: Table[Callable[[Any], LayoutRule | None]] = Table()
@@ -248,9 +249,11 @@ def batch_matmul(n: op.BatchMatMul) -> LayoutRule | None:
     depth, columns = (rank, rank - 1) if n.adj_y else (rank - 1, rank)
     x, y, result = (one_each(rank + 1, frozenset([absent])) for absent in (columns, rows, depth))
 
+    swaps = elements(n.x) <= elements(n.y)  # kernels repack the right operand on every call
+
     def offers(order: Perm) -> list[Perm]:
         # With the depth first it would need adj_x, for which kernels transpose after all.
-        pairs = [(rows, columns), (columns, rows)] * (min(order[rows:]) >= rows)
+        pairs = [(rows, columns), (columns, rows)][: 1 + swaps] * (min(order[rows:]) >= rows)
         return [(*order[:rows], a, *rest) for a, b in pairs for rest in ((b, depth), (depth, b))]
 
     def rebuild(move: Move) -> Node:

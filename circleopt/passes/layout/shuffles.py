@@ -10,7 +10,6 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.analysis.axes import inverse
 from circleopt.analysis.quantization import reinterprets
-from circleopt.analysis.slices import Section, Span, section_of
 from circleopt.builder.movement import reshape
 from circleopt.nodes import Node, Reshape, Transpose
 from circleopt.passes.layout.channels import (
@@ -74,14 +73,14 @@ def fold_transpose_into_weights(n: Transpose, context: Context) -> bool:
     if isinstance(before, op.View) and len(before.uses) == 1 and not reinterprets(before):
         order = row_order(n, channels(before.x))
         if order and (weights := weights_before(before.x, before)):
-            return _replace_with(_skipping(n, after), weights, order, context)
+            return replace_and_reorder(_skipping(n, after), weights, order, context)
     if after and (order := row_order(n, channels(after))) and (weights := weights_after(after)):
-        return _replace_with(_skipping(n, after), weights, inverse(order), context)
+        return replace_and_reorder(_skipping(n, after), weights, inverse(order), context)
     match n.users:
         case [op.FullyConnected(keep_num_dims=False) as product] if len(n.uses) == 1:
             order = row_order(n, channels(product.weights)) if product.x is n else None
             if order and (weights := weights_reading(product)):
-                return _replace_with(_skipping(n, None), weights, inverse(order), context)
+                return replace_and_reorder(_skipping(n, None), weights, inverse(order), context)
     return False
 
 
@@ -90,7 +89,7 @@ def _skipping(n: Transpose, after: Reshape | None) -> tuple[Node, Node | None]:
     return (after, after.with_fields(x=n.x)) if after else (n, reshape(n.x, n.type.shape))
 
 
-def _replace_with(
+def replace_and_reorder(
     pair: tuple[Node, Node | None], weights: list[Weight], order: Sequence[int], context: Context
 ) -> bool:
     old, new = pair
@@ -131,7 +130,7 @@ def _fuse_blocks(
         new = op.SpaceToDepth(source, block_size=block)
     else:
         return False
-    return weights is not None and _replace_with((after, new), weights, order, context)
+    return weights is not None and replace_and_reorder((after, new), weights, order, context)
 
 
 def _pixel_shuffle(
@@ -152,31 +151,3 @@ def _pixel_shuffle(
     if depth % block**2 or depth > _MAX_CHANNELS or None in spread or wide.type.shape != spread:
         return None
     return block, _reordered(inner, [axis - column - 1 for axis in perm if axis > column])
-
-
-@local_pass(op.Concatenation)
-def fuse_space_to_depth(n: op.Concatenation, context: Context) -> bool:
-    """Turn the joined strided slices of every pixel phase into SpaceToDepth, reordering filters."""
-    block = round(len(n.xs) ** 0.5)
-    if block < 2 or block**2 != len(n.xs) or n.type.rank != 4 or n.axis % 4 != 3:
-        return False
-    source = n.xs[0].operands[0] if isinstance(n.xs[0], op.StridedSlice) else None
-    shape = source and source.type.static_shape
-    if not source or not shape or len(shape) != 4 or shape[1] % block or shape[2] % block:
-        return False
-    _, height, width, depth = shape
-    phases = [
-        Section.whole(source)
-        .with_span(1, Span(y, height // block, block if height > block else 1))
-        .with_span(2, Span(x, width // block, block if width > block else 1))
-        for y, x in np.ndindex(block, block)
-    ]
-    sections = [section_of(x) for x in n.xs]
-    if set(sections) != set(phases):
-        return False
-    places = [phases.index(section) for section in sections if section]
-    order = inverse([place * depth + channel for place in places for channel in range(depth)])
-    weights = [] if places == sorted(places) else weights_after(n)
-    if weights is None or n.fused_activation_function is not op.Act.NONE:
-        return False
-    return _replace_with((n, op.SpaceToDepth(source, block_size=block)), weights, order, context)
