@@ -30,7 +30,8 @@ IMAGES = [
     (1, 64, 64, 4),
     (1, 7, 7, 160),
 ]
-THIN_IMAGES = [(1, 96, 96, 1), (1, 128, 128, 3)]
+_TURNS = 8
+THIN_IMAGES = [(1, 96, 96, 1), (1, 128, 128, 3), (1, 160, 256, 8)]
 
 
 def floats(*shape):
@@ -88,7 +89,10 @@ def others(x):
 
 def thin(x):
     """With few channels, it shows what each row costs."""
-    depth = x.type.shape[3]
+    _, height, width, depth = x.type.shape
+    for taps in (4, 12):  # as sums of neighbouring pixels
+        wide = Input(name="x", type=Type("f32", (1, height, width * taps, depth)))
+        yield op.DepthwiseConv2D(wide, floats(1, 1, taps, depth), floats(depth), stride_w=taps)
     yield from (op.Conv2D(x, floats(outputs, 3, 3, depth), floats(outputs)) for outputs in (8, 32))
     yield from (op.Concatenation([x] * count, axis=3) for count in (2, 4, 8))
     yield op.Pad(x, i32([[0, 1], [0, 0], [2, 2], [0, 0]]))
@@ -144,7 +148,7 @@ def on_litert(module):
     return interpreter.invoke
 
 
-def nanoseconds(run, rounds=15):
+def nanoseconds(run, rounds=3):
     """The least CPU time: all noise adds to it."""
 
     def timed(count):
@@ -159,17 +163,16 @@ def nanoseconds(run, rounds=15):
 
 
 def litert_times(target):
-    def timed(body):
-        text = f"def @main(%x: f32[1, 4]) {{ {body} }}"
-        return nanoseconds(on_litert(circleopt.parse(text)), 50)
+    def chain_of(body):
+        return on_litert(circleopt.parse(f"def @main(%x: f32[1, 4]) {{ {body} }}"))
 
-    empty, one = timed("%x"), timed("abs(%x)")
-    operator = (timed("abs(neg(" * 20 + "%x" + "))" * 20) - one) / 39
-    partition = one - empty - operator
-    for node in probes():
-        took = nanoseconds(on_litert(module_of(node)))
+    runs = [chain_of("%x"), chain_of("abs(%x)")] + [on_litert(module_of(n)) for n in probes()]
+    # In turns, so that a busy spell of the machine spoils no probe for good.
+    empty, one, *times = np.min([[*map(nanoseconds, runs)] for _ in range(_TURNS)], axis=0)
+    partition = one - empty
+    for node, took in zip(probes(), times, strict=True):
         # Alone, a delegated operator pays for a partition. In a model, one outside does.
-        yield node, max(took - empty + (partition if target.faults(node) else -partition), operator)
+        yield node, max(took - empty + (partition if target.faults(node) else -partition), took / 3)
 
 
 def onert_times(target):
@@ -197,14 +200,16 @@ TIMERS = {
 
 
 def fitted(amounts, times):
-    """The non-negative prices with the least relative error, and that error."""
-    scaled, best = np.array(amounts) / np.array(times)[:, None], (np.inf, None)
-    for used in (list(each) for n in range(1, 5) for each in combinations(range(4), n)):
-        prices = np.zeros(4)
-        prices[used] = np.linalg.lstsq(scaled[:, used], np.ones(len(times)))[0]
-        error = np.sqrt(np.mean((scaled @ prices - 1) ** 2))
-        if prices[0] > 0 and prices.min() >= 0 and error < best[0]:
-            best = error, prices
+    """The non-negative prices whose predictions are off by the least factor, and that error."""
+    amounts, times, best = np.array(amounts), np.array(times), (np.inf, None)
+    for used in ([0, *rest] for n in range(4) for rest in combinations((1, 2, 3), n)):
+        prices, scale = np.zeros(4), times
+        for _ in range(8):  # errors relative to the times alone would favour low prices
+            prices[used] = np.linalg.lstsq(amounts[:, used] / scale[:, None], times / scale)[0]
+            scale = np.sqrt(times * np.maximum(amounts @ prices, times / 100))
+        if prices[0] > 0 and prices.min() >= 0:
+            error = np.expm1(np.sqrt(np.mean(np.log(amounts @ prices / times) ** 2)))
+            best = min(best, (error, tuple(prices)), key=lambda pair: pair[0])
     return best
 
 

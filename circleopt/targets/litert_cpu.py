@@ -215,7 +215,8 @@ def _delegated_work(n: Node) -> Work:
             pixels = math.prod(typical_sizes(n)[:-1])
             return Work("view") if pads_convolution(n) else Work("pad", 0, bytes_moved(n), pixels)
         case op.Movement():
-            kernel = "transpose" if isinstance(n, op.Transpose) else "copy"
+            joins = isinstance(n, op.Concatenation | op.Split)
+            kernel = "transpose" if isinstance(n, op.Transpose) else "join" if joins else "copy"
             return Work(kernel, 0, bytes_moved(n), rows_copied(n))
         case op.Pool():
             return Work("pool", elements(n) * n.filter_height * n.filter_width, bytes_moved(n))
