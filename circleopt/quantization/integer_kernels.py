@@ -123,10 +123,21 @@ class IntegerKernels:
                 return n.with_operands([operands[0], self.tensor(n.y, DType.INT8)], type=type)
             case op.Add() | op.Sub():
                 type = _no_finer_than(type, *operands)
+                operands = [
+                    self._summand(x, new, type) for x, new in zip(n.operands, operands, strict=True)
+                ]
                 # The default asks for the int16 kernel whose scales are powers of two.
                 general = {"pot_scale_int16": False} if dtype is DType.INT16 else {}
                 return n.with_operands(operands, type=type, **general)
         return n.with_operands(operands, type=type)
+
+    def _summand(self, x: Node | None, stored: Node, sum: Type) -> Node:
+        """XNNPACK refuses a scale far below that of the sum, as an epsilon's own would be."""
+        assert stored.type.quantization and sum.quantization
+        scale = sum.quantization.scales[0] / _LARGEST_MULTIPLIER
+        if not isinstance(x, Const) or stored.type.quantization.scales[0] >= scale:
+            return stored
+        return self.tensor(x, sum.dtype, Quantization(scale, stored.type.quantization.zero_points))
 
 
 def _same_steps(type: Type, dtype: DType) -> Quantization | None:

@@ -9,7 +9,7 @@ import numpy as np
 from circleopt import nodes as op
 from circleopt.graph import Graph
 from circleopt.nodes import Const, Node
-from circleopt.quantization.layers import is_float
+from circleopt.quantization.layers import is_float, largest
 from circleopt.quantization.statistics import Histogram
 from circleopt.shape_infer import typed
 
@@ -31,11 +31,11 @@ def _only_masks(tensor: Node) -> bool:
     return isinstance(tensor, _MASKING) and len(tensor.uses) == 1
 
 
-def limit_masks(graph: Graph, seen: Mapping[Node, Histogram]) -> None:
+def limit_masks(graph: Graph, seen: Mapping[Node, Histogram]) -> dict[Node, float]:
+    """Returns how low each tensor with a mask in it can get, even if no sample was padded."""
+
     def is_masked(x: Node) -> bool:
-        if isinstance(x, Const):
-            return bool(x.array.min(initial=0) < _MASKED)
-        return x in seen and seen[x].low < _MASKED
+        return _holds_mask(x) or (x in seen and seen[x].low < _MASKED)
 
     softmaxes = [n for n in graph.operators() if isinstance(n, op.Softmax) and n.beta == 1]
     spans = {n: _span_of_scores(seen[n.x]) for n in softmaxes if n.x in seen and is_masked(n.x)}
@@ -55,6 +55,18 @@ def limit_masks(graph: Graph, seen: Mapping[Node, Histogram]) -> None:
                 limited[x] = _at_least(x, floor)
             graph.set_operand(reader, index, limited[x])
     graph.erase_dead()
+    return dict.fromkeys([*readers, *limited.values()], float(floor))
+
+
+def _holds_mask(x: Node | None, reach: int = 6) -> bool:
+    if not is_float(x):
+        return False
+    if isinstance(x, Const):
+        return bool(x.array.min(initial=0) < _MASKED)
+    if isinstance(x, op.Mul):
+        return any(isinstance(y, Const) and y.derived(largest) > -_MASKED for y in x.operands)
+    passes = reach and isinstance(x, (*_MASKING, op.Movement))
+    return bool(passes) and any(_holds_mask(each, reach - 1) for each in x.operands)
 
 
 def _span_of_scores(seen: Histogram) -> float:

@@ -45,6 +45,7 @@ class Quantizer:
         self.all_int8 = mode.precision is Precision.INT8 and not mixed
         self._weights = Weights({})
         self._floors: dict[Node, Array] = {}
+        self._masks: dict[Node, float] = {}
         if observe and mode.needs_data:
             self._prepare(observe)
         if observe and mode.precision is not Precision.STORED_FP16:
@@ -69,7 +70,7 @@ class Quantizer:
         channels = [seen for each in equalized for seen in each.seen.values()]
         observe(self.module, [*channels, *histograms.values()])
         for graph in graphs:
-            limit_masks(graph, histograms)
+            self._masks.update(limit_masks(graph, histograms))
         for each in equalized:
             self._floors.update(each.apply())
         for graph in in_steps:
@@ -82,6 +83,8 @@ class Quantizer:
         tensors = filter(_is_activation, nodes if self._mode.needs_data else ())
         histograms = {x: Histogram(x, self._floors.get(x)) for x in tensors}
         observe(self.module, [*patches.values(), *histograms.values()])
+        for x in self._masks.keys() & histograms:
+            histograms[x].expect_mask(self._masks[x])
         self._weights = Weights({n: seen for n, seen in patches.items() if seen.is_usable})
         for dtype, ranges in self._ranges.items():
             for graph in self._graphs:

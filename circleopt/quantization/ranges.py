@@ -53,7 +53,10 @@ def _own_range(seen: Histogram, dtype: DType) -> Range:
     few = seen.count < _MANY_VALUES
     room = (1 + few * 2 / math.sqrt(seen.count)) * (2 if dtype is DType.INT16 else 1)
     extremes = overlap((min(seen.low, 0) * room, max(seen.high, 0) * room), limits)
-    if room > 1 or isinstance(tensor, op.Input) or any(map(_needs_extremes, tensor.users)):
+    whole = (
+        seen.is_masked or isinstance(tensor, op.Input) or any(map(_needs_extremes, tensor.users))
+    )
+    if whole or room > 1:
         return extremes
     return _least_error(seen, extremes)
 

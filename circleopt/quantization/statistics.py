@@ -63,7 +63,11 @@ class Histogram:
         self.low, self.high = math.inf, -math.inf
         self.lowest_peak = math.inf
         """For the operand of a Softmax, the least of its rows' largest values."""
+        self.is_masked = False
         self._counts = np.zeros(_BIN_COUNT, np.int64)
+
+    def expect_mask(self, value: float) -> None:
+        self.low, self.is_masked = min(self.low, value), True
 
     def add(self, values: Array) -> None:
         if self._floors is not None:

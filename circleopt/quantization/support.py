@@ -73,6 +73,8 @@ class Support:
             )
         if is_lookup(old) or not (self._minds_speed and precision.activations.is_integer):
             return True
+        if self._wanted and self._wanted.faults(new) and not self._wanted.faults(old):
+            return False  # it would split the delegate's graph
         return cost(new) <= cost(old) + 2 * cost(op.Dequantize(new, type=old.type))
 
     def _is_native(self, precision: Precision) -> bool:

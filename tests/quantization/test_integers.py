@@ -159,6 +159,18 @@ def test_a_mask_sets_no_scale(lowest, spelling):
     assert error_between(before, after, data[:3]) < 0.04
 
 
+@pytest.mark.parametrize("mode", ["int8", "int16x8"])
+def test_a_mask_works_though_no_sample_was_padded(mode):
+    x, kept = tensor(6, 16), op.Input(type=Type(DType.INT32, [6]), name="kept")
+    mask = op.Mul(op.Sub(const(1), op.Cast(kept, type=tensor(6).type)), const(-3e38))
+    before = model([x, kept], op.Softmax(op.Add(dense(x, 6, 16), mask), beta=1.0), "tflite")
+    rows = [sample["x"] for sample in samples(before)]
+    after, _ = quantized(before, mode, [{"x": x, "kept": np.ones(6, np.int32)} for x in rows])
+    assert (
+        error_between(before, after, [{"x": rows[0], "kept": np.int32([1, 1, 1, 0, 0, 0])}]) < 0.05
+    )
+
+
 def test_rare_outliers_are_clipped_unless_the_caller_sees_them():
     x = tensor(8)
     inner = op.Abs(x)
