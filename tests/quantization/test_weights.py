@@ -53,6 +53,14 @@ def test_among_four_bit_layers_the_smallest_keep_eight():
     assert [n.weights.type.dtype for n in operators(after, op.FullyConnected)] == ["i4", "i4", "i8"]
 
 
+@pytest.mark.parametrize(("smallest", "folded"), [(0.6, True), (0.05, False)])
+def test_the_default_folds_no_uneven_gain_into_a_wide_layer(smallest, folded):
+    x, gains = tensor(1, 256), np.r_[smallest, np.ones(255)]
+    module = model(x, dense(op.Mul(op.Tanh(x), const(gains)), 8, 256), "tflite")
+    circleopt.optimize(module)
+    assert bool(operators(module, op.Mul)) != folded
+
+
 def test_a_layer_without_a_fast_integer_kernel_keeps_the_float_one():
     before = convnet()
     after, _ = quantized(before, "weights-int4", target="litert-cpu")

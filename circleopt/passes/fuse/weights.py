@@ -24,6 +24,7 @@ LAYERS = (op.Conv2D, op.DepthwiseConv2D, op.TransposeConv, op.Conv3D, op.FullyCo
 _COPY_BUDGET = 1 << 16  # what the copies of one shared constant may take together
 _FREE_COPY_BYTES = 1 << 12  # and what they may take of even the smallest model
 _MOST_UNEVEN = 8  # the largest scale of an input channel, over the median
+_TRANSFORMER_WIDTH, _WIDEST_SPREAD = 256, 2.5
 _LARGEST_INPUT_SHIFT = 4  # a larger one removes a mean, which the sums would have to cancel
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 _MOST_CANCELLATION = 32
@@ -214,12 +215,21 @@ def preceded_by(n: Layer, x: Node, f: Affine) -> Layer | None:
                 return None
         bias = f32(before + added)
     if f.scales:
-        # A quantizer has one scale for each output channel, which a few large inputs would use up.
-        gains = np.abs(f.scale)
-        if gains.max() > _MOST_UNEVEN * np.median(gains) and not isinstance(n, op.DepthwiseConv2D):
+        if _harms_quantization(n, np.abs(f.scale)):
             return None
         weights = scaled_weights(n, np.array(spread.scale, ndmin=len(shape)))
     return with_weights(n, weights, x=x, bias=bias) if weights else None
+
+
+def _harms_quantization(n: Layer, gains: Array) -> bool:
+    """A quantizer has one scale for a row of weights, which a few large gains would use up.
+
+    In a transformer, small gains matter too: they tame channels with huge values. And ahead of so
+    wide a layer, the Mul costs next to nothing.
+    """
+    if isinstance(n, op.FullyConnected) and gains.size >= _TRANSFORMER_WIDTH:
+        return bool(gains.max() > _WIDEST_SPREAD * gains.min())
+    return gains.max() > _MOST_UNEVEN * np.median(gains) and not isinstance(n, op.DepthwiseConv2D)
 
 
 def per_input(n: Layer, values: Array) -> Array | None:
