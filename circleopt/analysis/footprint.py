@@ -25,10 +25,10 @@ def growth(gone: Sequence[Node], added: Sequence[Node], kept: set[Node | None]) 
     """What the footprint gains when `added`, which read `kept`, take the place of `gone`."""
     dead, held = set(gone), gone[0].graph.constants if gone else {}
     read = {x for n in gone for x in n.operands if isinstance(x, Const) and x not in kept}
-    read = {x for x in read if dead.issuperset(x.users)}
-    freed = {x.data for x in read if read.issuperset(held[x.data])}
+    read = {x for x in read if all(user in dead for user, _ in x.uses)}
+    freed = {x.data for x in read if all(each in read for each in held[x.data])}
     stored = {n.data for n in added if isinstance(n, Const)}
-    gained = sum(blob.size for blob in stored - held.keys())
+    gained = sum(blob.size for blob in stored if blob not in held)
     gained += sum(_tables(n, len(n.name) or STEM_LENGTH) for n in added)
     lost = sum(blob.size for blob in freed - stored)
     return gained - lost - sum(_tables(n, len(n.name)) for n in (*gone[1:], *read))

@@ -135,16 +135,25 @@ class GuardedRun:
     def _with_earned_kinds(self, plan: Plan) -> _Outcome:
         """Firmware links each kind of operator. A new one must save operators, or much time."""
         best = last = self._attempt(plan)
+        if len(best.doubtful_kinds) > 1:  # mostly none is needed, which one attempt shows
+            last = self._without_kinds(best, best.doubtful_kinds)
+            best = best if self._earns(best, last) else last
         earned: set[str] = set()
         while kind := min(best.doubtful_kinds - earned - best.plan.forbidden, default=None):
-            last = self._attempt(best.plan._replace(forbidden=best.plan.forbidden | {kind}))
-            count = best.operators.total()
-            gains = count < last.operators.total() or best.cost < _WORTH_A_KIND * last.cost
-            if gains and count < self.operators.total():
+            last = self._without_kinds(best, {kind})
+            if self._earns(best, last):
                 earned.add(kind)
             else:
                 best = last
         return best if last is best else self._attempt(best.plan)
+
+    def _without_kinds(self, outcome: _Outcome, kinds: set[str]) -> _Outcome:
+        return self._attempt(outcome.plan._replace(forbidden=outcome.plan.forbidden | kinds))
+
+    def _earns(self, with_kinds: _Outcome, without: _Outcome) -> bool:
+        count = with_kinds.operators.total()
+        gains = count < without.operators.total() or with_kinds.cost < _WORTH_A_KIND * without.cost
+        return gains and count < self.operators.total()
 
     def _fits_memory(self) -> bool:
         return not self.memory or self.memory(self.module) <= self.budget

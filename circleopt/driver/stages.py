@@ -25,7 +25,6 @@ from circleopt.shape_infer.resizing import may_be_resized
 from circleopt.targets.target import Target
 
 _WORTH_FIXING = 0.95  # of the cost
-_WORTH_ALL_BYTES = 0.2  # of the cost; a smaller gain gets a smaller share of the spare bytes
 _LEAST_GAIN = 10  # times what the checks cost
 
 
@@ -99,9 +98,7 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
     ceiling = footprint(graph) + context.spare_bytes
     changed |= run(general)
     context.spare_bytes = ceiling - footprint(graph)
-    if 0 < context.spare_bytes < math.inf:
-        cost = sum(map(context.target.cost, graph.operators()))
-        context.byte_price = _WORTH_ALL_BYTES * cost / context.spare_bytes
+    context.byte_price = None
     # Each later stage has the general passes tidy up after it, if it has changed anything.
     if run([expand_internal_operators, *plan.tune, *last]):
         changed = True

@@ -17,6 +17,7 @@ from circleopt.targets.selection import Combined, plain_target
 
 _PATTERN_REACH = 32  # operators
 _CLEAR_GAIN = 0.8  # of the old cost; the prices are no more exact than that
+_WORTH_ALL_BYTES = 0.2  # of the cost; a smaller gain gets a smaller share of the spare bytes
 _TOLERATED_LOSS = 1.1  # on a device that is not the lead
 
 
@@ -34,7 +35,7 @@ class Context:
         self.other_kinds: set[str] = set()
         self.spare_bytes = math.inf
         """How much larger the file may still get."""
-        self.byte_price = 0.0
+        self.byte_price: float | None = None
         """The cost that a proposal must save for each byte, so that the bytes go to large gains."""
         self.fits_memory: Callable[[], bool] | None = None
         self.can_legalize: Callable[[Node, Graph], bool] = lambda node, graph: False
@@ -85,11 +86,15 @@ class Context:
         return len(made) > 1 and (count := rejected(made)) > 1 and count > rejected(gone)
 
     def affords(self, growth: int, gone: Sequence[Node], made: Sequence[Node]) -> bool:
-        if growth > 0 and self.only_if_cheaper:
-            saved = sum(map(self.target.cost, gone)) - sum(map(self.target.cost, made))
-            if saved < growth * self.byte_price:
-                return False
-        return growth <= max(self.spare_bytes, 0)
+        if growth > max(self.spare_bytes, 0):
+            return False
+        if growth <= 0 or not self.only_if_cheaper or self.spare_bytes == math.inf:
+            return True
+        if self.byte_price is None:
+            whole = sum(map(self.target.cost, gone[0].graph.operators()))
+            self.byte_price = _WORTH_ALL_BYTES * whole / self.spare_bytes
+        saved = sum(map(self.target.cost, gone)) - sum(map(self.target.cost, made))
+        return saved >= growth * self.byte_price
 
     def cost_of(self, root: Node) -> float:
         """The cost of the operators that a proposal would add."""
