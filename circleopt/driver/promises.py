@@ -80,11 +80,11 @@ class GuardedRun:
         try:
             return self._run(plan)
         except NoFixpointError as error:
-            # Running on the device matters more than what any one pass gains.
+            # Passes that the user has named against each other are the user's to choose from.
             rivals = [p.name for p in (*plan.general, *plan.tune) if p.name in error.passes]
-            if not rivals or "legalize" not in error.passes:
+            if not rivals or not (plan.tune or "legalize" in error.passes):
                 raise
-            warn(f"skipped {', '.join(rivals)}, which kept undoing what the target needs")
+            warn(f"skipped {', '.join(rivals)}, which found no fixpoint; please report this")
             return self.run(plan.without(rivals))
 
     def _run(self, plan: Plan) -> Counter[str]:

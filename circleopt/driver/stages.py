@@ -103,12 +103,13 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
     if run([expand_internal_operators, *plan.tune, *last]):
         changed = True
         run([*general, *plan.tune, *last])
-    if changed:
-        run([copy_shared_views])  # any pass can make the need for it
     if changed and plan.repairs:
         from circleopt.passes.legalize.legalizer import repairing
 
-        run([repairing(plan.repairs)])
+        if run([repairing(plan.repairs)]):
+            run([*general, *plan.tune, *last])
+    if changed:
+        run([copy_shared_views])  # any pass can make the need for it
 
 
 def _resized_callees(graph: Graph) -> Iterator[Graph]:

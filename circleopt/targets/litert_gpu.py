@@ -128,6 +128,8 @@ def _broadcast(n: op.Binary) -> str | None:
         if (n.x.type.rank == 0) != (n.y.type.rank == 0):
             return "it broadcasts a computed tensor of rank 0; that needs a rank of 1 or more"
         return None
+    if len(sizes(n)) > 4:
+        return None  # the rank is fault enough
     fixed, computed = (n.x, n.y) if is_weight(n.x) else (n.y, n.x)
     if fixed.type.dtype is DType.BOOL and set(sizes(fixed)) <= {1}:
         return "its constant is a single bool; it needs two or more"

@@ -175,7 +175,7 @@ def _is_undefined(n, seen, runtime):
     orders = isinstance(n, op.ReduceMax | op.ReduceMin | op.MaxPool2D | op.ArgMax | op.ArgMin)
     hybrid = isinstance(n, _LAYERS) and n.operands[1].type.quantization
     rounds = isinstance(n, op.Quantize | op.Cast) and n.type.dtype.is_integer
-    if isinstance(n, op.DepthwiseConv2D | op.Sqrt | op.Rsqrt) and runtime == XNNPACK:
+    if isinstance(n, op.Conv2D | op.DepthwiseConv2D | op.Sqrt | op.Rsqrt) and runtime == XNNPACK:
         return not _finite(seen[n.x]).all()
     if not (orders or hybrid or rounds or isinstance(n, op.TopKV2)):
         return False

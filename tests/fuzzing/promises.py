@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
@@ -71,7 +72,16 @@ def _acts(implementation, graphs):
 
 def optimize(module, selection, listeners=()):
     passes = None if selection == DEFAULT else [selection]
-    return circleopt.optimize(module, passes, listeners=listeners)
+    with insisting_on_fixpoints():
+        return circleopt.optimize(module, passes, listeners=listeners)
+
+
+@contextlib.contextmanager
+def insisting_on_fixpoints():
+    """A user gets a result without the passes that loop. Here they are a failure."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "skipped .* no fixpoint")
+        yield
 
 
 def interface(module):

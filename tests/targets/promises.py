@@ -1,14 +1,12 @@
 """What `--target` and `--partition` promise, as checks on any module."""
 
-import warnings
-
 import circleopt
 from circleopt.driver.promises import operator_kinds
 from circleopt.nodes import Cast, Shape, View
 from circleopt.report.fit import fixed_by
 from circleopt.targets.target import BUILT_IN, find_target, rejected
 from tests.fuzzing.feeds import DECLARED, DYNAMIC, NOT_FINITE
-from tests.fuzzing.promises import Breach
+from tests.fuzzing.promises import Breach, insisting_on_fixpoints
 from tests.fuzzing.runs import BUILTIN, GPU, MICRO, ONERT, XNNPACK
 
 _DEVICES = {"litert-cpu": XNNPACK, "litert-gpu": GPU, "onert": ONERT, "tflite-micro": MICRO}
@@ -30,8 +28,7 @@ def first_breach(subject, selection):
 def breach(subject, name):
     """The first promise that a target breaks on a `Subject`, or None."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "skipped .* kept undoing")
+        with insisting_on_fixpoints():
             found = next(_faults(subject, find_target(name)), None)
     except Exception as error:
         found = "no crash", f"{type(error).__name__}: {error}"
@@ -51,7 +48,7 @@ def _faults(subject, target):
     # A Reshape or Cast at the end of a lowered chain stays on the host in the chain's place.
     after = _kinds_of_fault(result.module, strict, spare=(View, Shape, Cast))
     new = [why for k, why in after.items() if k not in kinds and not hasattr(k, "sometimes")]
-    if new or (left and not before):
+    if new or (left and not before and strict is target):
         yield "no new fault", new[0] if new else str(left[0])
     if not left and (device := _DEVICES.get(target.name)) in subject.runtimes:
         yield from _faults_on_device(subject, result, device)

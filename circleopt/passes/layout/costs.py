@@ -19,8 +19,8 @@ from circleopt.analysis.constants import stored_constant
 from circleopt.nodes import Elementwise, Input, Node, Output, Transpose, i32
 from circleopt.passes.layout.network import Network, Operator, Root
 from circleopt.passes.layout.solver import Factor, minimize
-from circleopt.targets.cost import typical_sizes
-from circleopt.types import Shape, Type
+from circleopt.targets.cost import DYNAMIC_SIZE
+from circleopt.types import Shape, Type, dim
 
 # A target's prices are scaled so that the smallest Transpose costs 1.
 RESHAPE_PRICE = 0.25
@@ -64,11 +64,17 @@ def transpose_prices(network: Network, cost: Callable[[Node], float]) -> dict[Ro
 
     unit = price(Type("f32", (2, 2))) or 1
     return {
-        root: price(root.node.type.with_shape(sorted(typical_sizes(root.node)))) / unit
+        root: price(root.node.type.with_shape(_sorted_sizes(root.node))) / unit
         + TIE_BREAKER * _blocked_fusions(root)
         for root in network.roots.values()
         if root.reads and not stored_constant(root.node)
     }
+
+
+def _sorted_sizes(node: Node) -> list[int]:
+    """A dynamic axis counts the same in every place, also as the batch."""
+    sizes = map(dim.declared, node.type.shape or ())
+    return sorted(DYNAMIC_SIZE if size is None else size for size in sizes)
 
 
 def cheapest_plan(network: Network, prices: Mapping[Root, float], frozen: Collection[Root]) -> Plan:
