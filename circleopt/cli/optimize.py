@@ -203,6 +203,8 @@ def command(
         facts["before"]["file_bytes"], facts["after"]["file_bytes"] = sizes
         click.echo(json.dumps(facts))
     elif not quiet:
+        if summary.target and extension(destination) == ".ctxt":  # text is larger in any case
+            summary = summary._replace(target=summary.target._replace(replaced=()))
         lines = summary_lines(summary, sizes, per_pass=verbose, partitioned=partition)
         click.echo("\n".join(lines))
     for note in notes:  # the caller cannot use the model without these

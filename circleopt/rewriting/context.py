@@ -107,7 +107,9 @@ class Context:
 
     def is_cheaper(self, gone: Sequence[Node], made: Sequence[Node]) -> bool:
         """Whether the lead gains clearly, and no other device that has prices loses much."""
-        others = (each.cost for each in self.target.whole if each.cost is not generic_cost)
+        others = [each.cost for each in self.target.whole if each.cost is not generic_cost]
+        if self.target.firmware and any(n.type.quantization for n in gone):
+            others.append(self.target.firmware.cost)  # its kernels take as long as their MACs
         return self._gains(self.target.cost, gone, made, _CLEAR_GAIN) and all(
             self._gains(cost, gone, made, _TOLERATED_LOSS) for cost in others
         )

@@ -145,3 +145,4 @@ def test_summary_says_why_the_file_grows(tmp_path):
     why = "the file grows to hold what replaces these, which tflite-micro rejected: DEQUANTIZE"
     assert why in cli(path, tmp_path / "out.tflite", "--target", "tflite-micro")[1]
     assert "grows" not in cli(path, tmp_path / "out.tflite", "--target", "litert-cpu")[1]
+    assert "grows" not in cli(path, tmp_path / "out.ctxt", "--target", "tflite-micro")[1]

@@ -56,3 +56,14 @@ def test_every_operator_has_a_price(target, dtype):
     cost = find_target(target).cost
     assert isinstance(cost, PriceList)
     assert all(cost(node) > 0 for node in samples(dtype)[1].values())
+
+
+@pytest.mark.parametrize(("target", "folds"), [("litert-cpu", True), (None, False)])
+def test_a_microcontroller_gets_no_more_macs_by_default(target, folds):
+    module = notation.read("""
+        def @main(%x: i8[?, 32, 64, 1]<scale=0.1>) {
+          conv2d(%x, Q[2, 3, 4, 1], i32[2]<scale=0.001> {0}, padding=VALID, type=i8<scale=0.2>)
+        }""")
+    assert (
+        "fold_columns_into_channels" in circleopt.optimize(module, target=target).passes
+    ) == folds
