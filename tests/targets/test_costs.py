@@ -4,8 +4,10 @@ import pytest
 
 import circleopt
 from circleopt import nodes as op
+from circleopt.rewriting.context import Context
 from circleopt.targets import Target, find_target
 from circleopt.targets.cost import PriceList
+from circleopt.targets.selection import Combined
 from tests.passes import notation
 from tests.support import op_counts
 from tests.targets.samples import samples
@@ -58,12 +60,13 @@ def test_every_operator_has_a_price(target, dtype):
     assert all(cost(node) > 0 for node in samples(dtype)[1].values())
 
 
-@pytest.mark.parametrize(("target", "folds"), [("litert-cpu", True), (None, False)])
-def test_a_microcontroller_gets_no_more_macs_by_default(target, folds):
+@pytest.mark.parametrize(("kept", "cheaper"), [([], True), (["tflite-micro"], False)])
+def test_a_microcontroller_that_is_kept_gets_no_more_integer_macs(kept, cheaper):
     module = notation.read("""
-        def @main(%x: i8[?, 32, 64, 1]<scale=0.1>) {
+        def @main(%x: i8[1, 64, 96, 1]<scale=0.1>) {
           conv2d(%x, Q[2, 3, 4, 1], i32[2]<scale=0.001> {0}, padding=VALID, type=i8<scale=0.2>)
         }""")
-    assert (
-        "fold_columns_into_channels" in circleopt.optimize(module, target=target).passes
-    ) == folds
+    assert circleopt.optimize(folded := module.copy(), ["fold_columns_into_channels"]).changed
+    whole = [find_target(name) for name in kept]
+    context = Context(module.graphs, Combined(whole, find_target("litert-cpu"), whole))
+    assert context.is_cheaper(module.main.operators(), folded.main.operators()) == cheaper
