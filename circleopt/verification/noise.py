@@ -23,6 +23,7 @@ from circleopt.module import Module
 from circleopt.nodes import Const, Node, i32
 from circleopt.types import DType, Type
 from circleopt.types.dtype import Array
+from circleopt.validate.equality import differences
 from circleopt.verification.engines import Call
 from circleopt.verification.staging import Model, Stage
 from circleopt.verification.usage import dependents
@@ -66,6 +67,24 @@ class Precision(NamedTuple):
     overflows: bool = False
     """Whether what overflows in one may not in the other. Kernels clamp it to the largest float,
     which hides that it is wrong; here it becomes NaN at random, and so spreads without bound."""
+    shared: frozenset[int] = frozenset()
+    """The nodes of the main graph, by their turn, that both compute alike and so to the bit."""
+
+
+def shared_nodes(a: Graph, b: Graph) -> frozenset[int]:
+    """The turns of those nodes of `a` that `b` has too, with all that comes before them."""
+    twins: dict[Node | None, Node] = dict(zip(a.inputs, b.inputs, strict=False))
+
+    def alike(x: Node | None, y: Node | None) -> bool:
+        stored = isinstance(x, Const) and isinstance(y, Const) and not any(differences(x, y))
+        return stored or x is y or (y is not None and twins.get(x) is y)
+
+    for node in a.ordered():
+        twin = next((twins[x] for x in node.operands if x in twins), None)
+        for other in twin.users if twin and not (node.stateful or node.subgraphs) else ():
+            if not any(differences(node, other)) and all(map(alike, node.operands, other.operands)):
+                twins[node] = other
+    return frozenset(turn for turn, node in enumerate(a.ordered()) if node in twins)
 
 
 class NoisyModel:
@@ -73,8 +92,10 @@ class NoisyModel:
 
     def __init__(self, stage: Stage, module: Module, precision: Precision, draws: bool) -> None:
         module = module.copy()
+        module.metadata.clear()  # saving would warn of what the noise does to it
         for graph in module.graphs:
-            _Noise(graph, precision).add()
+            own = precision if graph is module.main else precision._replace(shared=frozenset())
+            _Noise(graph, own).add()
         self.stage, self.model = stage, Model(module)
         self.model.draws = draws
         self._seed_offsets: list[int] | None = None
@@ -98,6 +119,7 @@ class _Noise:
         self._noisy: set[Node] = set()
         self._maybe_whole: set[Node] = set()
         self._sizes = _size_arithmetic(graph)
+        self._shared = {x for turn, x in enumerate(graph.ordered()) if turn in precision.shared}
         self._count = 0
 
     def add(self) -> None:
@@ -108,9 +130,12 @@ class _Noise:
                 self._dither(x)
             if own_error:
                 self._insert(x, self._rounded(x), list(x.uses))
-            elif own_error is not None and (uses := [u for u in x.uses if _rounds(u[0])]):
+            elif own_error is not None and (uses := [u for u in x.uses if self._may_differ(u[0])]):
                 # Regrouped arithmetic rounds as if its exact operands were slightly off.
                 self._insert(x, self._scaled(x, self._precision.noise), uses)
+
+    def _may_differ(self, node: Node) -> bool:
+        return _rounds(node) and node not in self._shared
 
     def _plan(self, x: Node) -> bool | None:
         """True if `x` is rounded itself, False if it is exact, None if it needs no noise."""
@@ -128,7 +153,7 @@ class _Noise:
             self._maybe_whole.add(x)
         if is_weight(x) or isinstance(x, op.Variable | op.Scratch) or x in self._sizes:
             return None
-        if _rounds(node):
+        if self._may_differ(node):
             self._noisy.add(x)
             return True
         if floats and self._noisy.issuperset(floats) and not isinstance(node, op.Calling):

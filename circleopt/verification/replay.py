@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from circleopt.types.dtype import Array
 from circleopt.verification import engines, noise
@@ -41,6 +42,10 @@ class Replay:
         """The signatures for which an ordinary call has passed."""
         self.warnings: list[str] = []
         self.failure: tuple[Status, str | None] | None = None
+
+    @cached_property
+    def _shared(self) -> frozenset[int]:
+        return self._sensitivity.shared_with(self._b)
 
     def play(self, session: Session, others: Sequence[Runtime]) -> None:
         """Compare on B's own runtime, and then on the `others`, until something fails."""
@@ -91,7 +96,7 @@ class Replay:
 
     def _score(self, session: Session, answers: list[list[Array]], runtime: Runtime | None) -> None:
         ordinary = session.kind is Kind.ORDINARY and runtime is None
-        found = self._sensitivity.differences(session, answers, runtime)
+        found = self._sensitivity.differences(session, answers, runtime, self._shared)
         for step, judgement in zip(session, found, strict=False):
             counts = judgement.fails or not judgement.swamped
             self._set_aside += ordinary and not counts

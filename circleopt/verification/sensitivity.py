@@ -23,7 +23,14 @@ from circleopt.verification.comparison import (
 )
 from circleopt.verification.edge_cases import Kind
 from circleopt.verification.engines import XNNPACK, Runtime
-from circleopt.verification.noise import FLOAT16_NOISE, FLOAT32_NOISE, NoisyModel, Precision
+from circleopt.verification.noise import (
+    FLOAT16_NOISE,
+    FLOAT32_NOISE,
+    NoisyModel,
+    Precision,
+    is_hybrid,
+    shared_nodes,
+)
 from circleopt.verification.recording import Session
 from circleopt.verification.staging import Model, Stage
 
@@ -65,8 +72,18 @@ class Sensitivity:
         types = (node.type for graph in self._module.graphs for node in graph.nodes)
         return self._onnx_quantizes or any(t.quantization and t.dtype.is_integer for t in types)
 
+    def shared_with(self, other: Model) -> frozenset[int]:
+        """What needs no noise. That matters where noise would flip the steps of a hybrid layer."""
+        if self._across or not other.module or not any(map(is_hybrid, self._module.main.nodes)):
+            return frozenset()
+        return shared_nodes(self._module.main, other.module.main)
+
     def differences(
-        self, session: Session, answers: list[list[Array]], runtime: Runtime | None
+        self,
+        session: Session,
+        answers: list[list[Array]],
+        runtime: Runtime | None,
+        shared: frozenset[int],
     ) -> list[Judgement]:
         """How each output differs in each call, up to the first call that fails.
 
@@ -76,6 +93,7 @@ class Sensitivity:
             noise=FLOAT16_NOISE if self._float16 else FLOAT32_NOISE,
             steps=self._quantized and (self._across or runtime is not None),
             coarse_sigmoid=self._across or runtime not in (None, XNNPACK),
+            shared=frozenset() if runtime else shared,
         )
 
         def judged(call: int) -> Judgement:

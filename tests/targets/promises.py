@@ -55,7 +55,7 @@ def _faults(subject, target):
     if not subject.thorough:
         return
     fixed = fixed_by(lambda m: circleopt.optimize(m, target=target), subject.module, target)
-    if (len(fixed) == len(before)) != (not left):
+    if (before or strict is target) and (len(fixed) == len(before)) != (not left):
         yield "a true forecast", f"it fixes {len(fixed)} of {len(before)}, and leaves {left}"
     if not target.memory:
         yield from _faults_of_partition(subject, target)

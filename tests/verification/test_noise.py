@@ -5,7 +5,9 @@ import pytest
 
 import circleopt
 from circleopt import nodes as op
+from circleopt.module import Metadata
 from circleopt.nodes import Const
+from circleopt.types import Blob
 from circleopt.verification.noise import NO_EVIDENCE
 from circleopt.verification.verdict import VerificationError
 from tests.support import shared_models
@@ -79,6 +81,23 @@ def test_mask_gets_no_noise():
         )
 
     assert verify(build(1.0), build(1.001)).status == "different"
+
+
+def test_layers_that_both_models_share_excuse_nothing():
+    weights = np.random.default_rng(0).integers(-127, 127, (64, 1024))
+    stored = f"i8[64, 1024]<scale=0.01> {{{', '.join(map(str, weights.flat))}}}"
+    hybrid = f"fully_connected(tanh(%x), {stored}, f32[64] {{0}})"
+    a, b = (parsed(f"sum({hybrid}, [0]) + {shift}", "%x: f32[512, 1024]") for shift in (1.0, 1.02))
+    data = {"x": np.random.default_rng(1).standard_normal((512, 1024))}
+    assert verify(a, b, data).status == "different"
+
+
+@pytest.mark.filterwarnings("error")
+def test_noisy_copy_warns_of_nothing():
+    a, b = parsed(TOUCHY), parsed(REGROUPED)
+    circleopt.convert(a, "tflite")
+    a.metadata.append(Metadata("min_runtime_version", Blob(b"1.14.0".ljust(16, b"\0"))))
+    assert verify(a, b).ok
 
 
 def test_model_that_is_all_noise_is_unverified_and_no_pass_is_blamed():
