@@ -19,7 +19,8 @@ def fused(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     if not any(node.op_type in ("DynamicQuantizeLinear", "DequantizeLinear") for node in nodes):
         return nodes
     graph = _Producers(nodes)
-    return [graph.dynamic_layer(node) or graph.block_layer(node) or node for node in nodes]
+    finders = graph.dynamic_layer, graph.dynamic_attention, graph.block_layer
+    return [next(filter(None, (find(node) for find in finders)), node) for node in nodes]
 
 
 class _Producers:
@@ -59,6 +60,17 @@ class _Producers:
                         result.attribute.extend(layer.attribute)
                         return result
         return None
+
+    def dynamic_attention(self, root: NodeProto) -> NodeProto | None:
+        """A QAttention of a DynamicQuantizeLinear's results, as one of its float operand."""
+        if (root.domain, root.op_type) != ("com.microsoft", "QAttention"):
+            return None
+        q, weights, bias, scale, weight_scale, mask, zero, *rest = _padded(root.input, 9)
+        if (x := self._quantized(q, scale, zero)) is None:
+            return None
+        result = NodeProto.FromString(root.SerializeToString())
+        result.input[:] = [x, weights, bias, "", weight_scale, mask, "", *rest]
+        return result
 
     def _quantized(self, *outputs: str) -> str | None:
         """The operand of the DynamicQuantizeLinear that has these outputs."""

@@ -16,6 +16,8 @@ def function_of(node: NodeProto) -> FunctionProto | None:
     op_type = node.op_type.removeprefix("QLinear")
     if node.op_type == "QLinearConcat":
         operands, result = _triples(formals[2:]), formals[:2]
+    elif node.op_type == "QLinearWhere":
+        operands, result = _triples(formals[1:7]), formals[7:]
     elif node.op_type == "QGemm" and len(formals) >= 6:
         op_type, operands, result = "Gemm", _triples(formals[:6]), formals[7:]
     elif node.op_type != op_type and op_type in _ELEMENTARY:
@@ -24,7 +26,7 @@ def function_of(node: NodeProto) -> FunctionProto | None:
     else:
         return None
     body = [helper.make_node("DequantizeLinear", each, [f"real_{each[0]}"]) for each in operands]
-    reals = [each.output[0] for each in body]
+    reals = formals[: op_type == "Where"] + [each.output[0] for each in body]
     if op_type == "Gemm" and "transB" in given and given["transB"].i:
         body[1].attribute.append(helper.make_attribute("axis", 0))
     if op_type == "Gemm" and any(node.input[6:7]):  # its bias is in units of the scaled product

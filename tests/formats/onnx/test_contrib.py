@@ -30,6 +30,22 @@ def test_fused_operators(body):
     )
 
 
+def test_a_quantized_embedding_with_its_norm():
+    body = f"""y, lengths = {MS}QEmbedLayerNormalization(
+        ids, ids, w, w, w, g, g, ids, s, t, s, t, s, z, z, z, z, z)"""
+    values = np.random.default_rng(0).integers(0, 256, (5, 8), np.uint8)
+    stored = {"w": values, "g": values[0], "s": np.float32(0.02), "t": np.float32(0.01)}
+    text = f"(int32[N,S] ids) => (float[] y, int32[] lengths) {{ {body} }}"
+    assert_matches(model_of(text, **stored, z=np.uint8(120)), [np.int32([[1, 1, 0], [1, 1, 1]])])
+
+
+def test_a_choice_between_quantized_values():
+    body = f"""q = QuantizeLinear(x, s, z) r = QuantizeLinear(x, t, z)
+               w = {MS}QLinearWhere(c, q, s, z, r, s, z, s, z) y = DequantizeLinear(w, s, z)"""
+    stored = {"s": np.float32(0.02), "t": np.float32(0.05), "z": np.uint8(120)}
+    assert_matches(model_of(f"(float[3,4] x, bool[3,4] c) => (float[] y) {{ {body} }}", **stored))
+
+
 def test_embedding_with_its_norm():
     model = model_of(
         f"""(int32[N,S] ids, int32[N,S] kinds, int32[N,S] mask) => (float[] y, int32[] lengths) {{

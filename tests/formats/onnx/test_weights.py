@@ -147,10 +147,21 @@ def test_four_bit_weights_take_no_more_room_than_in_onnx():
     assert len(to_bytes(converted(model, "4-bit"))) <= model.ByteSize()
 
 
-@pytest.mark.parametrize(("block", "bits"), [(16, 4), (32, 8)])
-def test_other_blocks_become_floats_and_say_so(block, bits):
-    model, x = n_bits(64, block, False, bits=bits), [floats(2, 3, 64)]
-    assert_same_values(run(converted(model, "stored as float32"), x), expected_of(model, x))
+@pytest.mark.parametrize(("block", "bits", "stored"), [(16, 4, "i8"), (32, 8, "f16")])
+def test_other_blocks_take_the_nearest_type_and_say_so(block, bits, stored):
+    model, x = n_bits(256, block, False, rows=64, bits=bits), [floats(2, 3, 256)]
+    module = converted(model, "other weights are stored as")
+    assert max(errors(module, x, expected_of(model, x)[0])) < (0.015 if stored == "i8" else 1e-3)
+    largest = max(module.main.nodes, key=lambda n: n.data.size if isinstance(n, op.Const) else 0)
+    assert largest.type.dtype == stored
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_the_codes_of_bitsandbytes(code):
+    body = f"y = {MS}MatMulBnb4<K=48, N=8, block_size=64, quant_type={code}>(x, w, peaks)"
+    stored = {"w": integers(0, 256, 192, np.uint8), "peaks": np.linspace(1, 2, 6, dtype="f")}
+    model, x = model_of(f"(float[N,48] x) => (float[] y) {{ {body} }}", **stored), [floats(5, 48)]
+    assert max(errors(converted(model, "int8"), x, expected_of(model, x)[0])) < 0.015
 
 
 @pytest.mark.parametrize(

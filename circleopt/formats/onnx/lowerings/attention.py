@@ -88,8 +88,8 @@ _MASKING = {"num_heads": int, "scale": float, "unidirectional": 0, "mask_filter_
 )
 @lowers_contrib(
     "QAttention",
-    "input weight bias* input_scale weight_scale mask_index? input_zero_point? weight_zero_point? "
-    "past?",
+    "input weight bias* input_scale? weight_scale mask_index? input_zero_point? "
+    "weight_zero_point? past?",
     outputs=2,
     **_MASKING,
 )
@@ -97,7 +97,9 @@ def attention(n: Call) -> list[Node | None]:
     n.choice("do_rotary", None, 0)
     n.choice("past_present_share_buffer", None, 0)
     if n.op_type == "QAttention":
-        x = dequantize(n.x, n.required("input_scale"), n.operand("input_zero_point"))
+        x = n.x  # a float where `fusions` has taken out the DynamicQuantizeLinear before it
+        if not x.type.dtype.is_float:
+            x = dequantize(x, n.required("input_scale"), n.operand("input_zero_point"))
         scale, zero = n.required("weight_scale"), n.operand("weight_zero_point")
         projected = hybrid_matmul(n, x, n.y, scale, zero, n.operand("bias"))
     else:

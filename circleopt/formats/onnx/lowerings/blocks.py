@@ -29,6 +29,11 @@ _NOTE = (
     "4-bit layers run on LiteRT's blockwise kernel, which has float16 scales and rounds its "
     "operand to 8 bits; each layer's answer moves by about 0.5%"
 )
+_NEAREST = (
+    "LiteRT's blockwise kernel takes only 4-bit integers in blocks of 32, 64, ...; other weights "
+    "are stored as int8 where its steps are at least four times finer, and otherwise as float16"
+)
+_FINER = 1 / 4  # such steps add 3% to the error that the weights have already
 _SCALE_RANGE = 1e-4, 6e4  # of the largest scale, for float16 to hold them
 _ONE_SCALE_SPREAD = 8
 
@@ -43,9 +48,9 @@ class Blocks(NamedTuple):
     """Both [rows, blocks]."""
     depth: int
 
-    def floats(self) -> Const:
+    def real(self) -> Array:
         real = (self.values - self.zeros[..., None]) * self.scales[..., None]
-        return b.constant(real.reshape(len(real), -1)[:, : self.depth], F32)
+        return real.reshape(len(real), -1)[:, : self.depth]
 
     def as_int4(self) -> tuple[op.Encoded, Array] | None:
         """LiteRT's weights, and the offset [rows, blocks] that they lack.
@@ -84,11 +89,30 @@ def _int8(matrix: Array) -> Const:
     return Const(np.round(matrix / scales), type=type)
 
 
+def _nearest(n: Call, matrix: Array, steps: Array | None = None) -> Node:
+    """Weights that the blockwise kernel cannot take, in the fewest bits that keep their precision.
+
+    `steps` lie between the values that the file could hold. Without them int8 is ruled out.
+    """
+    n.scope.conversion.notes.add(_NEAREST)
+    if steps is not None and np.isfinite(matrix).all():
+        stored = _int8(matrix)
+        assert stored.type.quantization is not None
+        if _rms(np.array(stored.type.quantization.scales)) <= _FINER * _rms(steps):
+            return stored
+    if _SCALE_RANGE[0] * 1e2 <= np.abs(matrix).max() <= _SCALE_RANGE[1]:
+        return make(op.Dequantize(b.constant(matrix, DType.FLOAT16)))
+    return b.constant(matrix, F32)
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
+
+
 def _product(n: Call, x: Node, blocks: Blocks, bias: Node | None) -> Node:
     """x times the transposed matrix. The offsets multiply the sums of x over each block."""
     if (found := _stored(n, blocks)) is None:
-        n.scope.conversion.notes.add(WIDENED)
-        return linear(x, blocks.floats(), bias)
+        return linear(x, _nearest(n, blocks.real(), blocks.scales), bias)
     if isinstance(depth := m.shape(x)[-1], int) and depth != blocks.depth:
         raise ShapeError(f"{x.type} cannot be multiplied by weights of depth {blocks.depth}")
     n.scope.conversion.notes.add(_NOTE)
@@ -104,8 +128,7 @@ def _product(n: Call, x: Node, blocks: Blocks, bias: Node | None) -> Node:
 def _rows(n: Call, indices: Node, blocks: Blocks) -> Node:
     indices = from_front(indices, len(blocks.values))
     if (found := _stored(n, blocks)) is None:
-        n.scope.conversion.notes.add(WIDENED)
-        return m.gather(blocks.floats(), indices)
+        return m.gather(_nearest(n, blocks.real()), indices)
     (table, offsets), flat = found, m.flatten(b.cast(indices, I32))
     _, count, size = blocks.values.shape
     rows = make(op.EmbeddingLookup(flat, table, type=Type(F32)))
@@ -172,6 +195,31 @@ def matmul_n_bits(n: Call) -> Node:
     values = _unpacked(packed, bits, rows, depth)
     blocks = _blocks(values, scales, points if zeros is None else zeros, size)
     return _product(n, n.x, blocks, n.operand("bias"))
+
+
+# bitsandbytes' two codes, FP4 and NF4: what each 4-bit number stands for, in its block's peaks.
+_FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
+_NF4 = [
+    -1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+]  # fmt: skip
+_CODES = np.array([[*_FP4, *-_FP4], _NF4], np.float32)
+
+
+@lowers_contrib(
+    "MatMulBnb4", "A B absmax", K=int, N=int, block_size=int, quant_type=int, transB=1,
+    training_mode=0,
+)  # fmt: skip
+def matmul_bnb4(n: Call) -> Node:
+    """The blocks run through the whole matrix, and the high bits of a byte come first."""
+    n.choice("transB", 1)
+    code, rows, depth, size = _CODES[n.choice("quant_type", 0, 1)], n["N"], n["K"], n["block_size"]
+    packed, peaks = _array(n, "B"), _array(n, "absmax")
+    if packed is None or peaks is None or min(rows or 0, depth or 0, size or 0) < 1:
+        raise ModelError("it needs weights, peaks, and a positive K, N and block_size")
+    values = code[np.stack([packed >> 4, packed & 15], -1).reshape(-1)[: rows * depth]]
+    matrix = values * peaks.reshape(-1)[np.arange(rows * depth) // size]
+    return linear(n.x, _nearest(n, matrix.reshape(rows, depth), peaks / 8))
 
 
 @lowers_contrib(

@@ -11,6 +11,7 @@ from circleopt.formats.onnx.lowerings.activations import clipped_line
 from circleopt.formats.onnx.lowerings.convolutions import convolution
 from circleopt.formats.onnx.lowerings.norms import root_mean_normalized, standardized
 from circleopt.formats.onnx.lowerings.products import gemm, matmul
+from circleopt.formats.onnx.lowerings.quantized import dequantize
 from circleopt.formats.onnx.lowerings.reductions import reduced
 from circleopt.formats.onnx.lowerings.windows import CONVOLUTION_ATTRIBUTES
 from circleopt.formats.onnx.table import Call, lowers_contrib
@@ -35,9 +36,8 @@ def quick_gelu(n: Call) -> Node:
     return mul(n.x, b.sigmoid(mul(n.x, n["alpha"])))
 
 
-def _layer_norm(n: Call, x: Node) -> Node:
-    normalized = standardized(x, [-1], n["epsilon"])[0]
-    return plus(mul(normalized, n.required("gamma")), n.operand("beta"))
+def _layer_norm(n: Call, x: Node, gamma: Node, beta: Node | None) -> Node:
+    return plus(mul(standardized(x, [-1], n["epsilon"])[0], gamma), beta)
 
 
 @lowers_contrib("SkipLayerNormalization", "input skip gamma beta? bias?", outputs=4, epsilon=1e-12)
@@ -47,7 +47,7 @@ def _layer_norm(n: Call, x: Node) -> Node:
 def skip_layer_norm(n: Call) -> list[Node | None]:
     total = plus(n.x, n.operand("bias"), n.y)
     if n.op_type == "SkipLayerNormalization":
-        return [_layer_norm(n, total), None, None, total]
+        return [_layer_norm(n, total, n.required("gamma"), n.operand("beta")), None, None, total]
     normalized = root_mean_normalized(total, [-1], n["epsilon"])
     return [mul(normalized, n.required("gamma")), None, None, total]
 
@@ -73,17 +73,31 @@ def simplified_layer_norm(n: Call) -> Node:
     epsilon=1e-12,
     mask_index_type=int,
 )
+@lowers_contrib(
+    "QEmbedLayerNormalization",
+    "input_ids segment_ids? word_embedding position_embedding segment_embedding? gamma beta mask? "
+    "word_embedding_scale* position_embedding_scale segment_embedding_scale? gamma_scale "
+    "beta_scale word_embedding_zero position_embedding_zero segment_embedding_zero? gamma_zero "
+    "beta_zero",
+    outputs=2,
+    epsilon=1e-12,
+)
 def embed_layer_norm(n: Call) -> list[Node]:
+    def real(name: str, rows: Node | None = None) -> Node:
+        x = m.gather(n.required(name), rows) if rows else n.required(name)
+        scale = n.operand(f"{name}_scale")
+        return dequantize(x, scale, n.operand(f"{name}_zero")) if scale else x
+
     (batch, length), segments, mask = m.sizes_of(n.x), n.operand("segment_ids"), n.operand("mask")
     total = plus(
-        m.gather(n.required("word_embedding"), n.x),
-        m.gather(n.required("position_embedding"), n.operand("position_ids") or m.iota(length)),
-        segments and m.gather(n.required("segment_embedding"), segments),
+        real("word_embedding", n.x),
+        real("position_embedding", n.operand("position_ids") or m.iota(length)),
+        segments and real("segment_embedding", segments),
     )
     lengths = m.full([batch], op.i32(0))
     if mask:
         lengths = reduced(op.Sum, cast(cast(mask, BOOL), I32), [1], keep=False)
-    return [_layer_norm(n, total), lengths, total]
+    return [_layer_norm(n, total, real("gamma"), real("beta")), lengths, total]
 
 
 @lowers_contrib("FusedMatMul", "A B", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
