@@ -7,6 +7,7 @@ from itertools import chain
 from circleopt import nodes as op
 from circleopt.analysis.activations import Range
 from circleopt.analysis.constants import is_weight
+from circleopt.errors import warn
 from circleopt.graph import Graph
 from circleopt.module import Module
 from circleopt.nodes import Node
@@ -85,6 +86,9 @@ class Quantizer:
         observe(self.module, [*patches.values(), *histograms.values()])
         for x in self._masks.keys() & histograms:
             histograms[x].expect_mask(self._masks[x])
+        for x in (x for graph in self.module.entry_graphs() for x in graph.inputs):
+            if x.users and x in histograms and histograms[x].low == histograms[x].high == 0:
+                warn(f"input {x.name!r} is 0 in every sample, so other values may be clipped")
         self._weights = Weights({n: seen for n, seen in patches.items() if seen.is_usable})
         for dtype, ranges in self._ranges.items():
             for graph in self._graphs:

@@ -32,12 +32,29 @@ def choose_ranges(
 ) -> dict[Node, Range]:
     """A range for each tensor that was seen, and whose values can share a scale."""
     ranges: dict[Node, Range] = {}
+    too_wide: set[Node] = set()
     for tensor in reversed(graph.ordered()):
         seen = histograms.get(tensor)
-        if seen and -LARGEST_VALUE < seen.low <= seen.high < LARGEST_VALUE:
+        if not (seen and -LARGEST_VALUE < seen.low <= seen.high < LARGEST_VALUE):
+            continue
+        if _spans_magnitudes(seen, too_wide):
+            too_wide.add(tensor)
+        else:
             own = _own_range(seen, dtype)
             ranges[tensor] = _range_of_reader(tensor, own, ranges) or own
     return ranges
+
+
+def _spans_magnitudes(seen: Histogram, later: set[Node]) -> bool:
+    """Whether it is a power, as of a spectrum, whose small values count as much as its large ones.
+
+    Most would fall in the first step of eight bits, or of the table that an int16 kernel has.
+    """
+    readers = seen.tensor.users
+    if seen.low < 0 or not any(isinstance(n, op.Log | op.Rsqrt) or n in later for n in readers):
+        return False
+    values, counts = seen.bins()
+    return bool(2 * counts[values < seen.high / 256].sum() > seen.count)
 
 
 def _own_range(seen: Histogram, dtype: DType) -> Range:

@@ -80,7 +80,7 @@ def _load_litert(path: str, xnnpack: bool = False, **options: bool) -> Invoker:
     def invoke(call: Call) -> list[Array]:
         if call.signature is not None:
             feed = dict(zip(call.input_names, call.inputs, strict=True))
-            results = interpreter.get_signature_runner(call.signature)(**feed)
+            results = _run_signature(interpreter, call.signature, feed)
             return [np.asarray(results[name]) for name in call.output_names]
         _feed(interpreter, inputs, call.inputs)
         interpreter.invoke()
@@ -95,6 +95,21 @@ def _load_litert(path: str, xnnpack: bool = False, **options: bool) -> Invoker:
             ]
 
     return invoke
+
+
+def _run_signature(interpreter: Any, key: str, feed: dict[str, Array]) -> dict[str, Array]:
+    runner = interpreter.get_signature_runner(key)
+    try:
+        return dict(runner(**feed))
+    except ValueError as error:
+        if "Invalid tensor size" not in str(error):  # it ran, but an output is empty
+            raise
+    return {
+        name: np.empty(port["shape"], port["dtype"])
+        if 0 in port["shape"]
+        else interpreter.get_tensor(port["index"], runner._subgraph_index)
+        for name, port in runner.get_output_details().items()
+    }
 
 
 def _interpreter(path: str, xnnpack: bool, **options: bool) -> Any:

@@ -205,15 +205,19 @@ class Reference:
 
     def _replay(self, other: Model, twins: Twins) -> Verdict:
         replay = Replay(self.stage, self.model, other, twins, self._sensitivity, self._progress)
-        runtimes, session = self._other_runtimes(other), None
+        runtimes, session, pace = self._other_runtimes(other), None, 0.0
         try:
             for session in self._all_sessions():
                 share = _EXTRA_SHARE if self._optional else _ORDINARY_SHARE
-                spent = (time.monotonic() - self._start) / self.time_limit
-                if replay.proven == twins.keys() and spent > share:
+                begun, values = time.monotonic(), sum(x.size for s in session for x in s.inputs)
+                spent = begun - self._start
+                late = spent > share * self.time_limit or spent + pace * values > self.time_limit
+                if replay.proven == twins.keys() and late:
                     replay.warnings.append(self._cut_short())
                     break
                 replay.play(session, runtimes)
+                # Seconds for each input value, at best: short calls are mostly overhead.
+                pace = min((time.monotonic() - begun) / max(values, 1), pace or math.inf)
                 if replay.failure:
                     break
                 session = None
@@ -228,8 +232,8 @@ class Reference:
                 replay.failure = "unverified", f"{self.model.runtime.title} cannot run A: {error}"
             else:
                 advice = "give more with --seconds, or smaller inputs with --dim or --data"
-                late = f"the limit of {self.time_limit:g} s ran out on {session.title}; {advice}"
-                replay.failure = "unverified", late
+                ran_out = f"the limit of {self.time_limit:g} s ran out on {session.title}; {advice}"
+                replay.failure = "unverified", ran_out
         return replay.verdict()
 
     def _cut_short(self) -> str:

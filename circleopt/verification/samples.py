@@ -69,6 +69,8 @@ def _fitted(key: str, array: Array, type: Type) -> list[Array]:
     found = f"{array.dtype}{shape_text(array.shape)}"
     misfit = UsageError(f"the data's {key!r} is {found}, which does not suit an input of {type}")
     if not type.fits(type.with_shape(shape)):
+        if any(type.fits(type.with_shape((1, *array.shape[start:]))) for start in (0, 1)):
+            raise UsageError(f"{misfit}; each sample needs a first axis of size 1, for the batch")
         raise misfit
     if (array.dtype.kind in "SUO") != (type.dtype is DType.STRING):
         raise misfit

@@ -22,6 +22,7 @@ from circleopt.verification.comparison import (
     rounding_steps,
 )
 from circleopt.verification.edge_cases import Kind
+<<<<<<< ours
 from circleopt.verification.engines import XNNPACK, Runtime
 from circleopt.verification.noise import (
     FLOAT16_NOISE,
@@ -31,6 +32,10 @@ from circleopt.verification.noise import (
     is_hybrid,
     shared_nodes,
 )
+=======
+from circleopt.verification.engines import BUILTIN, XNNPACK, Runtime
+from circleopt.verification.noise import FLOAT16_NOISE, FLOAT32_NOISE, NoisyModel, Precision
+>>>>>>> theirs
 from circleopt.verification.recording import Session
 from circleopt.verification.staging import Model, Stage
 
@@ -122,7 +127,9 @@ class Sensitivity:
             if precision not in self._noisy:
                 noisy = NoisyModel(self._stage, self._module, precision, self._draws)
                 self._noisy[precision] = noisy
-            answers = self._noisy[precision].run([session[call].call for call in calls], seed)
+            # XNNPACK is many times faster, and a conversion from ONNX has to run there anyway.
+            runtime = XNNPACK if self._across and session.kind is Kind.ORDINARY else BUILTIN
+            answers = self._noisy[precision].run([session[c].call for c in calls], seed, runtime)
         except RunError as error:
             if error.timed_out:
                 raise

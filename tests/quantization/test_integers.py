@@ -132,6 +132,33 @@ def test_rows_of_very_unequal_size_are_normalized_in_int16(spelling):
     assert error_between(before, after, data[:4]) < 0.02
 
 
+@pytest.mark.parametrize(("spread", "in_float"), [(1, []), (1000, ["MUL", "ADD", "LOG"])])
+def test_a_power_of_many_magnitudes_stays_float_up_to_its_logarithm(spread, in_float):
+    x = tensor(4, 16)
+    y = op.Log(op.Add(op.Mul(x, x), const(0.1 if spread == 1 else 1e-3)))
+    before = model(x, dense(y, 8, 16), "tflite")
+    sizes = np.float32([spread**0.5] + [1] * 15)
+    data = [{"x": sample["x"] * sizes} for sample in samples(before)]
+    after, _ = quantized(before, "int16x8", data)
+    assert float_operators(after) == in_float
+    assert error_between(before, after, data[:3]) < 0.02
+
+
+def test_an_empty_tensor_is_calibrated_around():
+    x, past = tensor(4, 8), tensor(None, 8, name="past")
+    before = model([x, past], dense(op.Concatenation([op.Tanh(past), x], axis=0), 8, 8), "tflite")
+    data = [{"x": weights(4, 8, seed=i).array, "past": np.zeros((0, 8))} for i in range(4)]
+    assert quantized(before, "int8", data)[1].quantization.error < 0.1
+
+
+def test_an_input_that_is_always_zero_is_warned_of():
+    x, state = tensor(4, 8), tensor(4, 8, name="state")
+    before = model([x, state], dense(op.Add(x, state), 8, 8), "tflite")
+    data = [{**sample, "state": np.zeros((4, 8))} for sample in samples(before)]
+    with pytest.warns(CircleOptWarning, match="'state' is 0 in every sample"):
+        quantized(before, "int8", data)
+
+
 def test_angles_from_positions_stay_exact():
     positions = op.Input(type=Type(DType.INT32, [16, 1]), name="x")
     angles = op.FullyConnected(op.Cast(positions, type=tensor(16, 1).type), weights(8, 1))

@@ -177,3 +177,13 @@ def test_a_four_bit_table_is_read_and_multiplied_by_from_one_buffer(body):
     module, ids = converted(model, "4-bit"), [np.int64([3, 39, -2])]
     assert max(errors(module, ids, expected_of(model, ids)[0])) < 0.01
     assert len({n.data for n in module.main.nodes if isinstance(n, op.Encoded)}) == 1
+
+
+def test_quantized_attention_rounds_its_operand_once():
+    body = f"""q, s, z = DynamicQuantizeLinear(x)
+               y = {MS}QAttention<num_heads=2>(q, w, b, s, ws, "", z, wz)"""
+    stored = {"w": integers(-64, 64, (16, 48), np.int8), "ws": np.float32(0.004), "wz": np.int8(0)}
+    model = model_of(f"(float[N,5,16] x) => (float[] y) {{ {body} }}", **stored, b=floats(48))
+    module, x = converted(model, "dynamically"), [floats(2, 5, 16)]
+    assert max(errors(module, x, expected_of(model, x)[0])) < 0.01
+    assert weight_types(module) == ["i8"] and "Round" not in op_counts(module)
