@@ -23,12 +23,8 @@ from circleopt.module import Module
 from circleopt.nodes import Const, Node, i32
 from circleopt.types import DType, Type
 from circleopt.types.dtype import Array
-<<<<<<< ours
 from circleopt.validate.equality import differences
-from circleopt.verification.engines import Call
-=======
 from circleopt.verification.engines import Call, Runtime
->>>>>>> theirs
 from circleopt.verification.staging import Model, Stage
 from circleopt.verification.usage import dependents
 

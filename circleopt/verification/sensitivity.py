@@ -22,8 +22,7 @@ from circleopt.verification.comparison import (
     rounding_steps,
 )
 from circleopt.verification.edge_cases import Kind
-<<<<<<< ours
-from circleopt.verification.engines import XNNPACK, Runtime
+from circleopt.verification.engines import BUILTIN, XNNPACK, Runtime
 from circleopt.verification.noise import (
     FLOAT16_NOISE,
     FLOAT32_NOISE,
@@ -32,10 +31,6 @@ from circleopt.verification.noise import (
     is_hybrid,
     shared_nodes,
 )
-=======
-from circleopt.verification.engines import BUILTIN, XNNPACK, Runtime
-from circleopt.verification.noise import FLOAT16_NOISE, FLOAT32_NOISE, NoisyModel, Precision
->>>>>>> theirs
 from circleopt.verification.recording import Session
 from circleopt.verification.staging import Model, Stage
 
