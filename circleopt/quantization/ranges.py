@@ -48,13 +48,13 @@ def choose_ranges(
 def _spans_magnitudes(seen: Histogram, later: set[Node]) -> bool:
     """Whether it is a power, as of a spectrum, whose small values count as much as its large ones.
 
-    Most would fall in the first step of eight bits, or of the table that an int16 kernel has.
+    Many would fall in the first steps of eight bits, or of the table that an int16 kernel has.
     """
     readers = seen.tensor.users
     if seen.low < 0 or not any(isinstance(n, op.Log | op.Rsqrt) or n in later for n in readers):
         return False
     values, counts = seen.bins()
-    return bool(2 * counts[values < seen.high / 256].sum() > seen.count)
+    return bool(8 * counts[values < seen.high / 64].sum() > seen.count)
 
 
 def _own_range(seen: Histogram, dtype: DType) -> Range:

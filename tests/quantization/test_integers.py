@@ -132,15 +132,15 @@ def test_rows_of_very_unequal_size_are_normalized_in_int16(spelling):
     assert error_between(before, after, data[:4]) < 0.02
 
 
-@pytest.mark.parametrize(("spread", "in_float"), [(1, []), (1000, ["MUL", "ADD", "LOG"])])
-def test_a_power_of_many_magnitudes_stays_float_up_to_its_logarithm(spread, in_float):
+@pytest.mark.parametrize(("spread", "least"), [(1, 1.0), (1, 0.1), (1000, 1e-3)])
+def test_a_power_of_many_magnitudes_stays_float_up_to_its_logarithm(spread, least):
     x = tensor(4, 16)
-    y = op.Log(op.Add(op.Mul(x, x), const(0.1 if spread == 1 else 1e-3)))
+    y = op.Log(op.Add(op.Mul(x, x), const(least)))
     before = model(x, dense(y, 8, 16), "tflite")
     sizes = np.float32([spread**0.5] + [1] * 15)
     data = [{"x": sample["x"] * sizes} for sample in samples(before)]
-    after, _ = quantized(before, "int16x8", data)
-    assert float_operators(after) == in_float
+    after, _ = quantized(before, "int16x8", data, target="litert-cpu")
+    assert float_operators(after) == ([] if least == 1 else ["MUL", "ADD", "LOG"])
     assert error_between(before, after, data[:3]) < 0.02
 
 

@@ -68,7 +68,8 @@ class _Producers:
         q, weights, bias, scale, weight_scale, mask, zero, *rest = _padded(root.input, 9)
         if (x := self._quantized(q, scale, zero)) is None:
             return None
-        result = NodeProto.FromString(root.SerializeToString())
+        result = NodeProto()
+        result.CopyFrom(root)
         result.input[:] = [x, weights, bias, "", weight_scale, mask, "", *rest]
         return result
 

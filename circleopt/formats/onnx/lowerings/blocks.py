@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
     depth: int
 
     def real(self) -> Array:
-        real = (self.values - self.zeros[..., None]) * self.scales[..., None]
+        real: Array = (self.values - self.zeros[..., None]) * self.scales[..., None]
         return real.reshape(len(real), -1)[:, : self.depth]
 
     def as_int4(self) -> tuple[op.Encoded, Array] | None:
