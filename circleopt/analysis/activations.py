@@ -88,6 +88,8 @@ def may_be_raw_nan(n: Node, reach: int = 4) -> bool:
 
     A NaN in what a layer gives is no such case. It has spoiled all the channels already.
     """
+    while isinstance(n, op.Selects | op.Padded | op.Split | op.SplitV | op.Unpack | op.Out):
+        n = n.op if isinstance(n, op.Out) else n.x
     match n:
         case _ if not n.type.dtype.is_float:
             return False
@@ -97,8 +99,6 @@ def may_be_raw_nan(n: Node, reach: int = 4) -> bool:
             return True
         case op.Sqrt(x) | op.Pow(x, _) if range_of(x)[0] < 0:
             return True
-        case op.Selects():
-            return may_be_raw_nan(n.x, reach)
         case _ if reach > 0 and isinstance(n, _PASSING_NAN):
             return any(x and may_be_raw_nan(x, reach - 1) for x in n.operands)
     return False
