@@ -104,6 +104,13 @@ def may_be_raw_nan(n: Node, reach: int = 4) -> bool:
     return False
 
 
+def stops_nan_by_broadcast(n: Node) -> bool:
+    """XNNPACK's Maximum and Minimum stop a NaN only if their bound has several elements."""
+    if not (isinstance(n, op.Maximum | op.Minimum) and isinstance(n.y, op.Const)):
+        return False
+    return n.y.type.element_count != 1 and may_be_raw_nan(n.x)
+
+
 def _is_safe_divisor(n: Node) -> bool:
     return isinstance(n, op.Const) or is_positive(n.x if isinstance(n, op.Sqrt) else n)
 

@@ -67,7 +67,7 @@ def fuse_pad(n: Sliding) -> Node | None:
     return x and n.with_fields(x=x, padding=Padding.SAME)
 
 
-@rewrite(op.BatchToSpaceNd)
+@rewrite(op.BatchToSpaceNd, inexact=True)
 def fuse_dilation(n: op.BatchToSpaceNd) -> Node | None:
     """Turn a convolution between SpaceToBatchNd and BatchToSpaceNd into a dilated one."""
     conv = n.x.x if isinstance(n.x, op.View) and read_once(n.x) else n.x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 
-from circleopt.analysis.axes import Perm, compose, identity, inverse, named_axes
+from circleopt.analysis.axes import Perm, compose, identity, inverse
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.shapes import shape_of
 from circleopt.builder.movement import reshape
@@ -51,8 +51,8 @@ def optimize_layout(graph: Graph, context: Context) -> bool:
 
 
 def _adds_in_order(n: Reduce, order: Perm) -> bool:
-    """Whether a reduction meets its elements in the same order, and so rounds alike."""
-    axes = [axis for axis in named_axes(n) or () if shape_of(n.x)[axis] != 1]
+    """Whether a reduction rounds alike. The axes that it keeps choose the kernel's loops too."""
+    axes = [axis for axis, size in enumerate(shape_of(n.x)) if size != 1]
     return [axis for axis in order if axis in axes] == sorted(axes)
 
 

@@ -95,15 +95,20 @@ def _regions(
 
 
 def _leaving_sizes(region: list[Node], constants: set[Node]) -> Iterator[Node]:
-    """LiteRT computes sizes while it allocates, and crashes on a function that returns one."""
-    inside, sizes = set(region), set()
+    """The Shapes and Ranks behind each size that leaves a region.
+
+    LiteRT computes sizes while it allocates, and crashes on a function that returns one.
+    """
+    inside = set(region)
+    origins: dict[Node, set[Node]] = {}
     for node in region:
-        if isinstance(node, op.Shape | op.Rank) or all(
-            x in sizes or x in constants for x in _sources(node)
-        ):
-            sizes.add(node)
-            if not all(inside.issuperset(result.users) for result in node.results):
-                yield node
+        computed = [x for x in _sources(node) if x not in constants]
+        if isinstance(node, op.Shape | op.Rank):
+            origins[node] = {node}
+        elif all(x in origins for x in computed):
+            origins[node] = {origin for x in computed for origin in origins[x]}
+        if not all(inside.issuperset(result.users) for result in node.results):
+            yield from origins.get(node, ())
 
 
 def _delay_side_branches(turns: dict[Node, int]) -> None:

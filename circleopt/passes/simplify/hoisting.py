@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from circleopt import nodes as op
+from circleopt.analysis.activations import stops_nan_by_broadcast
 from circleopt.analysis.axes import inverse, moved_axes, named_axes, permutation
 from circleopt.analysis.constants import stored_constant
 from circleopt.analysis.quantization import has_one_scale
@@ -32,7 +33,7 @@ def hoist_slice(n: Node) -> Node | None:
     # Quantized kernels may round otherwise on a smaller tensor.
     if source.type.quantization and not (isinstance(source, op.Movement) and has_one_scale(source)):
         return None
-    if any(x and known_shape(x) is None for x in source.operands):
+    if any(x and known_shape(x) is None for x in source.operands) or stops_nan_by_broadcast(source):
         return None
     section = section_of(n)
     needs = section and _share(section) <= 1 / 2 and rule(source, section)

@@ -92,6 +92,16 @@ def test_dynamic_sizes():
     assert len(fit.regions) == 2
 
 
+def test_only_the_shape_behind_a_size_that_leaves_stays_with_the_host():
+    module = circleopt.parse("""
+        def @main(%x: f32[?, ?]) {
+          %s = shape(%x)
+          reshape(sin(reshape(%x, %s)), pack(gather(%s, 1), gather(%s, 0), values_count=2))
+        }""")
+    assert_partitions(module, without(op.Sin, op.Reshape), [random_inputs(module, 3)])
+    assert not any(isinstance(node, op.Pack) for node in module.main.nodes)
+
+
 def test_state_keeps_its_order():
     x = tensor(4)
     handle = op.VarHandle(shared_name="v", container="", type=Type("resource", ()))
