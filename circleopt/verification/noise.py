@@ -24,7 +24,7 @@ from circleopt.nodes import Const, Node, i32
 from circleopt.types import DType, Type
 from circleopt.types.dtype import Array
 from circleopt.validate.equality import differences
-from circleopt.verification.engines import Call, Runtime
+from circleopt.verification.engines import Call
 from circleopt.verification.staging import Model, Stage
 from circleopt.verification.usage import dependents
 
@@ -100,8 +100,7 @@ class NoisyModel:
         self.model.draws = draws
         self._seed_offsets: list[int] | None = None
 
-    def run(self, calls: Sequence[Call], seed: int, runtime: Runtime) -> list[list[Array] | str]:
-        self.model.runtime = runtime
+    def run(self, calls: Sequence[Call], seed: int) -> list[list[Array] | str]:
         # Changing the seeds in the file is far quicker than writing the model again.
         with open(self.stage.path(self.model), "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
             if self._seed_offsets is None:

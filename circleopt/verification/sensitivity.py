@@ -22,7 +22,7 @@ from circleopt.verification.comparison import (
     rounding_steps,
 )
 from circleopt.verification.edge_cases import Kind
-from circleopt.verification.engines import BUILTIN, XNNPACK, Runtime
+from circleopt.verification.engines import XNNPACK, Runtime
 from circleopt.verification.noise import (
     FLOAT16_NOISE,
     FLOAT32_NOISE,
@@ -122,9 +122,7 @@ class Sensitivity:
             if precision not in self._noisy:
                 noisy = NoisyModel(self._stage, self._module, precision, self._draws)
                 self._noisy[precision] = noisy
-            # XNNPACK is many times faster, and a conversion from ONNX has to run there anyway.
-            runtime = XNNPACK if self._across and session.kind is Kind.ORDINARY else BUILTIN
-            answers = self._noisy[precision].run([session[c].call for c in calls], seed, runtime)
+            answers = self._noisy[precision].run([session[call].call for call in calls], seed)
         except RunError as error:
             if error.timed_out:
                 raise
