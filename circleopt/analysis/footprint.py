@@ -31,4 +31,6 @@ def growth(gone: Sequence[Node], added: Sequence[Node], kept: set[Node | None]) 
     gained = sum(blob.size for blob in stored if blob not in held)
     gained += sum(_tables(n, len(n.name) or STEM_LENGTH) for n in added)
     lost = sum(blob.size for blob in freed - stored)
+    if added and gone:  # the last new node takes over the first old one's name
+        lost += _tables(gone[0], len(added[-1].name) or STEM_LENGTH)
     return gained - lost - sum(_tables(n, len(n.name)) for n in (*gone[1:], *read))

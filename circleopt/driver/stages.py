@@ -76,17 +76,28 @@ def run_stages(
     resized = set(entries) if plan.resizable else set()
     for graph in _safe_graphs(module):
         with unknown_axes_named(graph):
-            with resizable_axes(graph, inputs=graph in resized):
-                _run_on(graph, plan, context, listeners)
-                axes = [(graph.inputs.index(x), axis) for x, axis in resizable_input_axes(graph)]
-                resized.update(_resized_callees(graph))
+            unknown = math.inf
+            while unknown:
+                with resizable_axes(graph, inputs=graph in resized):
+                    # A simpler graph may show that more sizes are fixed, and so allow more.
+                    fewer = _unknown_sizes(graph) < unknown
+                    changed = fewer and _run_on(graph, plan, context, listeners)
+                    unknown = _unknown_sizes(graph) if changed else 0
+                    axes = [(graph.inputs.index(x), a) for x, a in resizable_input_axes(graph)]
+                    callees = set(_resized_callees(graph))
+            resized |= callees
             if graph in resized and graph in entries and plan.may_fix_sizes:
                 bound |= _fix_sizes_if_worthwhile(graph, axes, plan, context, listeners)
     module.gather_graphs()
     return bound
 
 
-def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[PhaseListener]) -> None:
+def _unknown_sizes(graph: Graph) -> int:
+    shapes = ([None] if n.type.shape is None else n.type.shape for n in graph.nodes)
+    return sum(not isinstance(size, int) for shape in shapes for size in shape)
+
+
+def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[PhaseListener]) -> bool:
     run = PhaseRunner(graph, listeners=listeners, context=context).run
     general, last = plan.general or [infer_shapes], []
     changed = False
@@ -110,6 +121,7 @@ def _run_on(graph: Graph, plan: Plan, context: Context, listeners: Sequence[Phas
             run([*general, *plan.tune, *last])
     if changed:
         run([copy_shared_views])  # any pass can make the need for it
+    return changed
 
 
 def _resized_callees(graph: Graph) -> Iterator[Graph]:
