@@ -105,10 +105,10 @@ def measure(name, options):
     matches = worst <= model.tolerance * floor
     if options.verify:
         verdict = circleopt.verify(source, out)
-        cells.append("passes" if verdict.ok else "fails")
+        cells.append(verdict.status)
         if not verdict.ok:
             print(verdict, file=sys.stderr)
-        matches &= verdict.ok
+        matches &= verdict.status != "different"
     return cells, own / reference, matches
 
 

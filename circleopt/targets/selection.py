@@ -78,7 +78,8 @@ def default_target(module: Module) -> Combined:
         others += map(find_target, _NPUS)
     risks = {each: _risks(module, each) for each in others}
     whole = [each for each in others if risks[each] is not None and _fits(module, each)]
-    layers = [n for graph in module.graphs for n in graph.nodes if isinstance(n, _LAYERS)]
+    operators = [n for graph in module.graphs for n in graph.nodes if n.code]
+    layers = [n for n in operators if isinstance(n, _LAYERS)] or operators
     accelerators = (each for each in others if each.name in _ACCELERATORS and each not in whole)
     partly = [each for each in accelerators if not all(map(each.faults, layers))]
     tolerated = {each: risks[each] or set() for each in whole}

@@ -108,7 +108,7 @@ class Replay:
                 if difference.fault:
                     self.failure = "different", None
                     difference = difference._replace(fault=_placed(difference, session, runtime))
-                elif not ordinary:
+                elif not ordinary or (difference.error is None and not counts):
                     continue
                 key = step.entry.signature, index, step.entry.outputs[index][0]
                 known = worst.get(key, difference)
