@@ -16,7 +16,7 @@ from tests.formats.onnx.support import (
     model_of,
     one_node,
 )
-from tests.support import op_counts
+from tests.support import op_counts, run
 
 SEEDS = range(24)
 
@@ -175,6 +175,14 @@ def test_spectra(body):
         three=3, eight=8, window=floats(6),
     )  # fmt: skip
     assert_matches(model, {"N": 2})
+
+
+def test_a_negative_real_bin_has_a_phase_of_plus_pi():
+    model = model_of('(float[1,64,1] x) => (float[] y) { y = STFT(x, n, "", n) }', n=8)
+    circleopt.optimize(module := load(model))
+    real, imaginary = run(module, [floats(1, 64, 1)])[0][0, :, [0, -1]].reshape(-1, 2).T
+    assert (real < 0).any() and ((imaginary > 0) == (real < 0)).all()
+    assert np.abs(imaginary).max() < 1e-10
 
 
 def test_a_long_stride_on_a_dynamic_signal_stays_in_the_delegate():

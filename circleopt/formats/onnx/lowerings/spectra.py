@@ -24,6 +24,11 @@ def _matrix(length: int, inputs: int, outputs: int, parts: int) -> Array:
         raise ModelError(f"it takes 1 to {MAX_LENGTH} numbers of 1 or 2 parts, not {length}")
     angles = np.outer(np.arange(outputs), np.arange(inputs)) % length * (2 * np.pi / length)
     cos, sin = np.cos(angles), np.sin(angles)
+    if parts == 1:
+        # The outermost bins are real, and a negative one has the phase +pi. Exported atan2 asks
+        # for an imaginary part above zero for that, so it gets one far below any rounding.
+        real = np.arange(outputs) * 2 % length == 0
+        sin[real] = cos[real] * 2.0**-40
     return np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 3, 1)[..., :parts]
 
 
