@@ -91,14 +91,12 @@ class GuardedRun:
         # A runtime may get the input right by luck, which no change is sure to keep.
         lucky = {each: kinds for each in self.target.whole if (kinds := self.tolerated[each])}
         if lucky and not self.module.imported:
-            careful = self._with_earned_kinds(plan._replace(repairs=lucky))
-            if not careful.changes or self._keeps_promises():
-                return careful.changes
+            plan = plan._replace(repairs=lucky)
         first = self._with_earned_kinds(plan)
         if not self.tolerated or not first.changes or self._keeps_promises():
             return first.changes
         if rejecting := self._wronged(_as_saved(self.module)):
-            repairs = {each: self.tolerated[each] for each in rejecting}
+            repairs = {**plan.repairs, **{each: self.tolerated[each] for each in rejecting}}
             repaired = self._with_earned_kinds(first.plan._replace(repairs=repairs))
             if repaired.operators != self.operators and self._keeps_promises():
                 return repaired.changes

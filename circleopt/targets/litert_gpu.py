@@ -116,7 +116,7 @@ def _unpacked_constant(n: op.Dequantize) -> str | None:
 def _misplaced(x: Node, n: Node, axes: Mapping[int, str] = _AXES) -> bool:
     """Whether some axis of `x` lands elsewhere than that axis of the result does."""
     shape, rank = sizes(x), len(sizes(n))
-    if rank > 4:
+    if max(rank, len(shape)) > 4:
         return False
     places = zip(shape[::-1], axes[len(shape)][::-1], _AXES[rank][::-1], strict=False)
     return any(size != 1 and its != wanted for size, its, wanted in places)

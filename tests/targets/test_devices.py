@@ -269,3 +269,9 @@ def test_a_target_built_on_another():
 def test_mistakes_are_named_NEG(mistake, words):
     with pytest.raises(CircleOptError, match=words):
         mistake()
+
+
+def test_the_gpu_judges_an_operand_of_higher_rank_than_a_stale_result():
+    x = tensor(1, 2, 2, 2, 2)
+    add = op.Add(x, weights(1, 2, 2, 2, 2), type=Type(DType.FLOAT32, [2, 8]))
+    assert any("rank" in reason for reason in find_target("litert-gpu").reasons(add))
