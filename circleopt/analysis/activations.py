@@ -105,7 +105,7 @@ def may_be_raw_nan(n: Node, reach: int = 4) -> bool:
 
 
 def stops_nan_by_broadcast(n: Node) -> bool:
-    """XNNPACK's Maximum and Minimum stop a NaN only if their bound has several elements."""
+    """XNNPACK's Maximum and Minimum stop a NaN only if both operands have several elements."""
     if not (isinstance(n, op.Maximum | op.Minimum) and isinstance(n.y, op.Const)):
         return False
     return n.y.type.element_count != 1 and may_be_raw_nan(n.x)

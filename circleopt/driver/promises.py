@@ -88,10 +88,7 @@ class GuardedRun:
             return self.run(plan.without(rivals))
 
     def _run(self, plan: Plan) -> Counter[str]:
-        # A runtime may get the input right by luck, which no change is sure to keep.
-        lucky = {each: kinds for each in self.target.whole if (kinds := self.tolerated[each])}
-        if lucky and not self.module.imported:
-            plan = plan._replace(repairs=lucky)
+        plan = plan._replace(repairs={} if self.module.imported else self._lucky())
         first = self._with_earned_kinds(plan)
         if not self.tolerated or not first.changes or self._keeps_promises():
             return first.changes
@@ -111,6 +108,19 @@ class GuardedRun:
         self.undo()
         self.listeners()
         return Counter()
+
+    def _lucky(self) -> dict[Target, set[object]]:
+        """The runtimes that may get the input right by luck, which no change is sure to keep,
+        each with the faults that may stay.
+
+        An accelerator does if what it computes wrongly lies in a part that it leaves to the host.
+        """
+        found = {}
+        for target, kinds in self.tolerated.items():
+            known = {kind for kind in kinds if not hasattr(kind, "silent")}
+            if known != kinds or (kinds and target in self.target.whole):
+                found[target] = known
+        return found
 
     def _attempt(self, plan: Plan) -> _Outcome:
         if self.attempts:

@@ -25,6 +25,12 @@ def sometimes(constraint: Constraint) -> Constraint:
     return constraint
 
 
+def silent(constraint: Constraint) -> Constraint:
+    """Mark a constraint that an accelerator does not know of: it takes the operator, and errs."""
+    vars(constraint)["silent"] = True
+    return constraint
+
+
 def data_inputs(n: Node) -> list[Node]:
     found: list[Node | None] = []
     for name in n.operand_names:

@@ -28,6 +28,15 @@ def _subject(node: Node) -> tuple[DType, int]:
     return data.type.dtype, max(data.type.rank or 0, result.type.rank or 0)
 
 
+def _passes_for_dense(node: Node) -> bool:
+    """Eigen's convolution, in onert and in LiteRT with threads, gives only the first pixel where a
+    filter is as large as its input and no padding comes before it."""
+    if not isinstance(node, op.Conv2D) or node.padding is not op.Padding.SAME:
+        return False
+    image, taps, result = (x.type.declared_sizes()[1:3] for x in (node.x, node.filter, node))
+    return image == taps and max(taps, default=0) == 2 and result != (1, 1)
+
+
 class Kernels:
     """The operators that are sure to work wherever one graph does."""
 
@@ -51,7 +60,7 @@ class Kernels:
             and (dtype is DType.FLOAT32 or node.type.quantization)  # Micro ignores it on integers
         ):
             return False
-        if rank > self._highest_rank or reinterprets(node):
+        if rank > self._highest_rank or reinterprets(node) or _passes_for_dense(node):
             return False
         families = type(node).__mro__
         rank_limit = next((_HIGHEST_RANK[cls] for cls in families if cls in _HIGHEST_RANK), rank)

@@ -235,7 +235,7 @@ def _builtin_work(n: Node) -> Work:
         return Work("builtin view")
     if isinstance(n, op.Gather | op.Concatenation | op.Pack | op.Unpack | op.Split | op.SplitV):
         return Work("builtin copy", 0, bytes_moved(n), rows_copied(n))
-    if count := macs(n):
+    if n.results and (count := macs(n)):
         # `macs` takes a dynamic axis for 1, and every other price takes it at a typical size.
         sized = n.x if isinstance(n, op.TransposeConv | op.Conv3DTranspose) else n.results[0]
         repeats = elements(sized) // max(math.prod(sized.type.declared_sizes()), 1)

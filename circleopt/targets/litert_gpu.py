@@ -122,6 +122,7 @@ def _misplaced(x: Node, n: Node, axes: Mapping[int, str] = _AXES) -> bool:
     return any(size != 1 and its != wanted for size, its, wanted in places)
 
 
+@c.silent
 def _broadcast(n: op.Binary) -> str | None:
     """Only two computed operands are reshaped to one rank first."""
     if not (is_weight(n.x) or is_weight(n.y)):
@@ -153,11 +154,13 @@ def _distinct(n: Node) -> str | None:
     return None
 
 
+@c.silent
 def _clamped_integers(n: op.Add | op.Sub | op.Mul | op.Div) -> str | None:
     integers = n.type.dtype is DType.INT32
     return c.activations()(n) if integers else None  # type: ignore[return-value]
 
 
+@c.silent
 def _power(n: op.Pow) -> str | None:
     """It computes exp(y * log(x)) but for squares and cubes, so a negative base gives NaN."""
     match n.y:
@@ -168,6 +171,7 @@ def _power(n: op.Pow) -> str | None:
     return None
 
 
+@c.silent
 def _leak(n: op.LeakyRelu) -> str | None:
     return None if 0 <= n.alpha <= 1 else f"its alpha is {n.alpha:g}; it must be from 0 to 1"
 
@@ -182,6 +186,7 @@ def _slope(n: op.PRelu) -> str | None:
     return f"its slope has shape {list(slope)}; it needs one value for each channel or element"
 
 
+@c.silent
 def _cast(n: op.Cast) -> str | None:
     if n.x.type.quantization or n.type.quantization:
         return "it casts a quantized tensor, which the accelerator holds as real numbers"
@@ -189,6 +194,7 @@ def _cast(n: op.Cast) -> str | None:
     return "it casts signed integers to uint8" if signed and n.type.dtype is DType.UINT8 else None
 
 
+@c.silent
 def _select(n: op.Select | op.SelectV2) -> Reasons:
     for branch in (n.x, n.y):
         if (shape := sizes(branch)) not in ((), (1,), sizes(n)):
@@ -197,6 +203,7 @@ def _select(n: op.Select | op.SelectV2) -> Reasons:
         yield f"its condition has shape {list(sizes(n.condition))}; it needs the result's rank"
 
 
+@c.silent
 def _two_terms(n: op.AddN) -> Reasons:
     yield within("number of inputs", len(n.xs), [2])
     if any(is_weight(x) and _misplaced(x, n, _FLOAT_CONSTANT_AXES) for x in n.xs):
@@ -206,6 +213,14 @@ def _two_terms(n: op.AddN) -> Reasons:
 # Products and windows
 
 
+@c.silent
+def _rows(n: op.FullyConnected) -> Reasons:
+    if (rank := len(sizes(n.x))) < 2:
+        yield f"its input rank is {rank}; it must be at least 2"
+    yield c.whole_rows(n)
+
+
+@c.silent
 def _dense_bias(n: op.FullyConnected) -> str | None:
     if n.bias is None or (is_weight(n.bias) and is_weight(n.weights)):
         return None
@@ -223,12 +238,14 @@ def _groups(n: op.Conv2D) -> str | None:
     return None if is_weight(n.filter) else c.ungrouped(n)
 
 
+@c.silent
 def _one_tap(n: op.DepthwiseConv2D) -> str | None:
     if nhwc(n.filter)[1:3] == (1, 1):
         return within("depth_multiplier, with a 1x1 filter,", c.channel_multiplier(n), [1])
     return None
 
 
+@c.silent
 def _same_padding(n: op.TransposeConv) -> str | None:
     """It works the padding out from the input's size, where the result's is meant."""
     spatial = nhwc(n.x)[1:3], nhwc(n)[1:3], nhwc(n.filter)[1:3], c.pair(n, "stride_{}")
@@ -243,6 +260,7 @@ def _same_padding(n: op.TransposeConv) -> str | None:
 # Along axes
 
 
+@c.silent
 def _along_channels(n: op.ArgMax | op.ReverseV2) -> str | None:
     """The zeros that fill the last four channels take part."""
     shape = sizes(n.x)
@@ -253,10 +271,12 @@ def _along_channels(n: op.ArgMax | op.ReverseV2) -> str | None:
     return f"it works along {shape[-1]} channels; they must be a multiple of {_LANES}"
 
 
+@c.silent
 def _past_batch(n: op.Cumsum) -> str | None:
     return "it sums along axis 0, the batch" if named_axes(n) == [0] else None
 
 
+@c.silent
 def _padded_batch(n: op.Padded) -> str | None:
     """At rank 3 the paddings go to the wrong axes, unless the batch is 1 and stays so."""
     before, after = sizes(n.x)[:1], sizes(n)[:1]
@@ -281,6 +301,7 @@ def _bounds(n: op.StridedSlice) -> Reasons:
                 yield f"a bound along axis {axis} is {bound}; the limit is {size}"
 
 
+@c.silent
 def _several(n: op.Concatenation) -> str | None:
     alone = len(n.xs) == 1 and sizes(n)[:1] == (1,)
     return "it has one input; it needs two or more" if alone else None
@@ -290,6 +311,7 @@ def _computed_start(n: op.DynamicUpdateSlice) -> str | None:
     return "its start is a constant; it must be computed" if c.is_constant(n.start) else None
 
 
+@c.silent
 def _whole_lanes(n: op.TopKV2) -> Reasons:
     yield c.wrong_dtypes([n.x], [DType.FLOAT32, DType.FLOAT16])
     if (depth := nhwc(n.x)[3]) % _LANES:
@@ -305,6 +327,7 @@ def _lookup(n: op.Gather | op.EmbeddingLookup) -> Reasons:
         yield within("table's rank", len(sizes(table)), [2])
 
 
+@c.silent
 def _one_hot(n: op.OneHot) -> Reasons:
     shape = sizes(n.indices)
     yield within("axis", n.axis, [-1, len(shape)])
@@ -351,9 +374,7 @@ _OPERATORS: Operators = {
     op.Dequantize: [_unpacked_constant],
     op.DynamicUpdateSlice: [c.min_rank(2), _computed_start],
     op.EmbeddingLookup: [c.constant("table")],
-    op.FullyConnected: [
-        *(c.min_rank(2), c.whole_rows, _dense_bias, c.option("weights_format", 0))
-    ],
+    op.FullyConnected: [_rows, _dense_bias, c.option("weights_format", 0)],
     op.Gather: [c.option("batch_dims", 0)],
     op.LeakyRelu: [_leak],
     op.MirrorPad: [_reflects],

@@ -22,6 +22,7 @@ def is_weight(x: Node) -> bool:
     return c.is_constant(x.x if isinstance(x, op.Dequantize) and x.x.type.dtype == "f16" else x)
 
 
+@c.silent
 def joins_a_split(n: op.Binary) -> str | None:
     """It is fused into the kernel that writes the first part, and reads the other too early."""
     for first, other in ((n.x, n.y), (n.y, n.x)):
@@ -47,6 +48,7 @@ def _fused_onto(start: Node, x: Node, count_readers: bool) -> bool:
     return False
 
 
+@c.silent
 def rejoins_a_split(n: op.Concatenation | op.Pack) -> str | None:
     """The pair is taken to do nothing, whatever the order and the axes."""
     splits = {x.op if isinstance(x, op.Out) else x for x in n.xs}
@@ -79,6 +81,7 @@ def _filler(pad: op.Padded) -> float:
     return -math.inf if steps and value.uniform == np.iinfo(value.array.dtype).min else steps
 
 
+@c.silent
 def padding_survives(n: op.Conv2D | op.DepthwiseConv2D | op.FullyConnected | op.Pool) -> str | None:
     """A Pad becomes its reader's own padding: zeros for a convolution, nothing for a pool."""
     if not (isinstance(pad := n.x, op.Padded) and _pads_space(pad)):
@@ -97,6 +100,7 @@ def _is_affine(n: Node) -> bool:
     )
 
 
+@c.silent
 def output_survives(n: Node) -> str | None:
     """Fusion asks whether a tensor has one reader, and forgets that it may be an output too."""
     for x in c.data_inputs(n):

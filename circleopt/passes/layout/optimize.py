@@ -52,8 +52,9 @@ def optimize_layout(graph: Graph, context: Context) -> bool:
 
 def _adds_in_order(n: Reduce, order: Perm) -> bool:
     """Whether a reduction rounds alike. The axes that it keeps choose the kernel's loops too."""
-    axes = [axis for axis, size in enumerate(shape_of(n.x)) if size != 1]
-    return [axis for axis in order if axis in axes] == sorted(axes)
+    units = {axis for axis, size in enumerate(shape_of(n.x)) if size == 1}
+    axes = [axis for axis in order if axis not in units]
+    return axes == sorted(axes)
 
 
 def _dear_roots(

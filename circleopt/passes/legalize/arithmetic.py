@@ -81,7 +81,7 @@ def _log_softmax(n: op.LogSoftmax) -> Ways:
 def _clamp(n: op.Unary) -> Ways:
     if floats(n):
         low, high = -1.0 * isinstance(n, op.ReluN1To1), 6.0 if isinstance(n, op.Relu6) else 1.0
-        yield op.Minimum(op.Maximum(n.x, Const(low)), Const(high))
+        yield op.Minimum(Const(high), op.Maximum(Const(low), n.x))  # in this order a NaN passes
 
 
 @ways(op.PRelu, op.LeakyRelu)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from circleopt import nodes as op
+from circleopt.analysis.activations import stops_nan_by_broadcast
 from circleopt.analysis.constants import ints
 from circleopt.analysis.quantization import has_one_scale
 from circleopt.analysis.shapes import known_shape
@@ -48,6 +49,8 @@ def remove_explicit_broadcast(n: Node) -> Node | None:
     if len(shape) > 4 or (n.type.dtype is DType.INT16 and isinstance(n, op.Add | op.Sub)):
         return None  # not every such kernel broadcasts
     if not all(known_shape(x) is not None and has_one_scale(x) for x in (n, *operands)):
+        return None
+    if stops_nan_by_broadcast(n):
         return None
     narrow = [_unexpanded(x) for x in operands]
     if isinstance(n, op.BatchMatMul):
