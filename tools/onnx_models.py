@@ -199,7 +199,7 @@ MODELS = {
         hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
         styled_phonemes,
         ((12,), (5,)),
-        1.5,
+        1.1,
         hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
         spectrum,
     ),

@@ -44,7 +44,7 @@ def check_model(path, folder, stage, passes=None):
         return "FAILED", f"changed: {', '.join(changed)}"
     if again := circleopt.optimize(saved, passes).passes:
         return "FAILED", f"a second run changed it: {again}"
-    verdict = Reference(stage, path).check(out)
+    verdict = Reference(stage, path, fixed_sizes=passes is not None).check(out)
     if verdict.status == "unverified" and "cannot run A" in verdict.reason:
         return "unverified", verdict.reason
     if not verdict.ok:

@@ -118,7 +118,7 @@ class GuardedRun:
         found = {}
         for target, kinds in self.tolerated.items():
             known = {kind for kind in kinds if not hasattr(kind, "silent")}
-            if known != kinds or (kinds and target in self.target.whole):
+            if known and (known != kinds or target in self.target.whole):
                 found[target] = known
         return found
 

@@ -153,4 +153,5 @@ def _margins(n: op.Padded | op.Slice, given: Node, new: Shape) -> Form | None:
         (offset, dim.sub(padded, dim.add(size, offset)))
         for offset, size, padded in zip(offsets, x, result, strict=True)
     ]
-    return Form((x,), result, {"paddings": i32(rows)})
+    known = all(isinstance(margin, int) for _, margin in rows)
+    return Form((x,), result, {"paddings": i32(rows)}) if known else None
