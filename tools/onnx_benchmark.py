@@ -108,7 +108,7 @@ def measure(name, options):
         cells.append(verdict.status)
         if not verdict.ok:
             print(verdict, file=sys.stderr)
-        matches &= verdict.status != "different"
+        matches &= verdict.ok
     return cells, own / reference, matches
 
 

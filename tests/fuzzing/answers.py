@@ -170,11 +170,8 @@ def _is_undefined(n, seen, runtime):
     """Which of its operands a NaN beats depends on their order, and no integer stands for it.
 
     XNNPACK's depthwise kernels spread it through spare taps, whose weights are zero, and its
-    roots of infinity depend on what it fuses them with. A product that LiteRT's own kernel turns
-    from infinity into the largest float has overflowed.
+    roots of infinity depend on what it fuses them with.
     """
-    if isinstance(n, op.Mul | op.Pow) and (np.abs(seen[n]) == np.finfo(np.float32).max).any():
-        return True
     orders = isinstance(n, op.ReduceMax | op.ReduceMin | op.MaxPool2D | op.ArgMax | op.ArgMin)
     hybrid = isinstance(n, _LAYERS) and n.operands[1].type.quantization
     rounds = isinstance(n, op.Quantize | op.Cast) and n.type.dtype.is_integer

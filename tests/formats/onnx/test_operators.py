@@ -259,6 +259,10 @@ def test_assignment_to_a_slice_needs_no_index_for_each_element(columns, operator
     for dims in {}, {"N": 3}:
         assert op_counts(load(model, dims=dims)).keys() == operators
     assert_matches(model, {"N": 3})
+    # With enough rows, a Gather of a few runs then becomes slices, which XNNPACK takes.
+    circleopt.convert(module := load(model, dims={"N": 256}), "tflite")
+    circleopt.optimize(module)
+    assert op_counts(module).keys() <= {"Slice", "Split", "Concatenation"}
 
 
 @pytest.mark.parametrize("crossed", [False, True])
