@@ -32,7 +32,7 @@ Range: TypeAlias = tuple[float, float]
 
 ANY = RANGES[Act.NONE]
 
-_PASSING_NAN = (op.Elementwise, op.Movement, op.Out, op.Pool, op.Reduce, op.Resize, op.Rowwise)
+_PASSING_NAN = (op.Elementwise, op.Movement, op.Pool, op.Reduce, op.Resize, op.Rowwise)
 
 CLAMP_RANGES: dict[type[Node], Range] = {
     op.Relu: (0, inf), op.Relu6: (0, 6), op.ReluN1To1: (-1, 1), op.Relu0To1: (0, 1),

@@ -215,8 +215,7 @@ def _two_terms(n: op.AddN) -> Reasons:
 
 @c.silent
 def _rows(n: op.FullyConnected) -> Reasons:
-    if (rank := len(sizes(n.x))) < 2:
-        yield f"its input rank is {rank}; it must be at least 2"
+    yield c.min_rank(2)(n)  # type: ignore[misc]
     yield c.whole_rows(n)
 
 
